@@ -1,0 +1,3 @@
+from ds_accel._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,54 @@
+"""The `ds-accel` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+
+from ds_accel import __version__
+from ds_accel._discovery import CORE_COMMANDS, registry
+from ds_accel._foreign import PLUGIN_FAULTS, describe, load
+from ds_accel.errors import DsAccelError
+from ds_accel.offers import Command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    commands = {
+        name: Command(name=name, help=summary, load=f"ds_accel._cli.{name}:main")
+        for name, summary in CORE_COMMANDS.items()
+    }
+    with contextlib.redirect_stdout(sys.stderr):  # a chatty plugin must not spoil --json
+        commands.update({c.name: c for plugin in registry().active for c in plugin.commands})
+
+    parser = argparse.ArgumentParser(prog="ds-accel", epilog=". ".join(registry().exclusions()))
+    parser.add_argument("--version", action="version", version=f"ds-accel {__version__}")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for command in commands.values():
+        choices.add_parser(command.name, help=command.help.replace("%", "%%"))
+    # The command parses the rest itself, so that only the chosen one is imported.
+    name = parser.parse_args(arguments[:1]).command
+    if name is None:
+        parser.print_help()
+        return 2
+    try:
+        return _run(commands[name], arguments[1:])
+    except DsAccelError as error:
+        print(f"ds-accel {name}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
+        return 141
+
+
+def _run(command: Command, arguments: list[str]) -> int:
+    try:
+        function = load(command.load)
+    except PLUGIN_FAULTS as error:
+        raise DsAccelError(f"the command failed to load: {describe(error)}") from error
+    return int(function(arguments) or 0)

@@ -1,0 +1,43 @@
+"""`ds-accel plugins`, which imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ds_accel._cli.listing import run_listing, table
+from ds_accel._discovery import registry
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_listing("plugins", argv, _gather, _render)
+
+
+def _gather() -> dict[str, Any]:
+    return {
+        "plugins": [
+            {
+                "name": plugin.name,
+                "package": plugin.distribution,
+                "version": plugin.version,
+                "status": plugin.status,
+                "reason": plugin.reason,
+                "devices": [offer.name for offer in plugin.devices],
+                "ops": sorted({offer.op for offer in plugin.kernels}),
+                "commands": [command.name for command in plugin.commands],
+            }
+            for plugin in registry().plugins
+        ]
+    }
+
+
+def _render(report: dict[str, Any]) -> str:
+    if not report["plugins"]:
+        return "No plugins are installed: the core runs on the host, with reference kernels."
+    rows = [{**row, "detail": row["reason"] or _provides(row)} for row in report["plugins"]]
+    return table(rows, ["name", "package", "version", "status", "detail"])
+
+
+def _provides(row: dict[str, Any]) -> str:
+    kinds = [kind for kind in ("devices", "ops", "commands") if row[kind]]
+    return "; ".join(f"{kind}: {', '.join(row[kind])}" for kind in kinds)

@@ -1,0 +1,183 @@
+"""Finding installed plugins, one by one, so that a faulty one harms no other."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pluggy
+
+from ds_accel import hookspecs
+from ds_accel._foreign import PLUGIN_FAULTS, describe
+from ds_accel.offers import Command, DeviceOffer, KernelOffer
+
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint
+
+GROUP_PREFIX = "ds_accel.plugins.v"
+GROUP = f"{GROUP_PREFIX}{hookspecs.API_MAJOR}"
+REFERENCE = "reference"
+CORE_COMMANDS = {
+    "plugins": "list installed plugins, and why any is excluded",
+    "devices": "list devices, their state, and the one selected",
+    "ops": "show which kernel serves each op, and why the others lost",
+}
+
+_Offer = TypeVar("_Offer")
+
+
+@dataclass
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    target: str
+    status: str = "active"
+    reason: str = ""
+    module: object = None
+    devices: list[DeviceOffer] = field(default_factory=list)
+    kernels: list[KernelOffer] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
+
+    def claims(self) -> list[str]:
+        """The names that no other plugin may use."""
+        return [
+            f"plugin name {self.name!r}",
+            *(f"device name {offer.name!r}" for offer in self.devices),
+            *(f"{offer.op} kernel name {offer.name!r}" for offer in self.kernels),
+            *(f"command name {command.name!r}" for command in self.commands),
+        ]
+
+    def exclude(self, reason: str, status: str = "excluded") -> None:
+        self.status, self.reason, self.module = status, reason, None
+        self.devices, self.kernels, self.commands = [], [], []
+
+
+class Registry:
+    """Every installed plugin, with the reason for each one that is not active."""
+
+    def __init__(self, entry_points: Iterable[EntryPoint]) -> None:
+        self._manager = _new_manager()
+        self._owners = {f"command name {name!r}": "the core" for name in CORE_COMMANDS}
+        self.plugins = sorted(map(_open, entry_points), key=_precedence)
+        for plugin in self.active:
+            self._admit(plugin)
+
+    @property
+    def active(self) -> list[Plugin]:
+        return [plugin for plugin in self.plugins if plugin.status == "active"]
+
+    def exclusions(self) -> list[str]:
+        return [
+            f"plugin {plugin.name!r} is {plugin.status}: {plugin.reason}"
+            for plugin in self.plugins
+            if plugin.status != "active"
+        ]
+
+    def ask_owner(self, hook: str, device: str, accelerator: object, default: object) -> Any:
+        """The owner's answer, or the default, passed through every plugin's wrappers."""
+        owner = next(
+            (p.module for p in self.active if any(o.name == device for o in p.devices)), None
+        )
+        manager = _new_manager()
+        answer = hookspecs.hookimpl(specname=hook, trylast=True)(lambda: default)
+        manager.register(type("Default", (), {hook: staticmethod(answer)}))
+        for impl in getattr(self._manager.hook, hook).get_hookimpls():
+            if impl.plugin is owner or impl.wrapper or impl.hookwrapper:
+                manager.register(impl.plugin, impl.plugin_name)
+        return getattr(manager.hook, hook)(accelerator=accelerator)
+
+    def _admit(self, plugin: Plugin) -> None:
+        claims = Counter(plugin.claims())
+        for claim, count in claims.items():
+            if count > 1:
+                return plugin.exclude(f"it uses the {claim} twice")
+            if claim in self._owners:
+                return plugin.exclude(f"it repeats the {claim} of {self._owners[claim]}")
+        if self._manager.is_registered(plugin.module):
+            return plugin.exclude(f"{plugin.target} is already registered under another name")
+        self._manager.register(plugin.module, plugin.name)
+        self._owners.update(dict.fromkeys(claims, plugin.distribution))
+        return None
+
+
+def _new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("ds_accel")
+    manager.add_hookspecs(hookspecs)
+    return manager
+
+
+def _precedence(plugin: Plugin) -> tuple[bool, str, str]:
+    # A contested name stays with the conventionally named package, whatever the install order.
+    distribution = re.sub(r"[-_.]+", "-", plugin.distribution.lower())
+    return distribution != f"ds-accel-{plugin.name}", distribution, plugin.name
+
+
+def _open(entry: EntryPoint) -> Plugin:
+    plugin = Plugin(entry.name, "unknown", "unknown", entry.value)
+    doing = "reading its metadata"
+    try:
+        if entry.dist is not None:
+            plugin.distribution, plugin.version = str(entry.dist.name), str(entry.dist.version)
+        if entry.group != GROUP:
+            theirs = entry.group.removeprefix(GROUP_PREFIX)
+            reason = f"it targets plugin API v{theirs}; this core speaks v{hookspecs.API_MAJOR}"
+            plugin.exclude(reason, "incompatible")
+            return plugin
+        doing = f"importing {entry.value}"
+        plugin.module = entry.load()
+        doing = "checking its hooks"
+        alone = _new_manager()
+        alone.register(plugin.module)
+        alone.check_pending()
+        doing = "ds_devices()"
+        plugin.devices = _offers(alone.hook.ds_devices(), DeviceOffer)
+        doing = "ds_ops()"
+        plugin.kernels = _offers(alone.hook.ds_ops(), KernelOffer)
+        if any(offer.name == REFERENCE for offer in plugin.kernels):
+            raise ValueError(f"the kernel name {REFERENCE!r} belongs to the core")
+        doing = "ds_commands()"
+        plugin.commands = _offers(alone.hook.ds_commands(), Command)
+    except PLUGIN_FAULTS as error:
+        plugin.exclude(f"{doing} failed: {describe(error)}")
+    return plugin
+
+
+def _offers(answers: list[Iterable[object]], kind: type[_Offer]) -> list[_Offer]:
+    offers = []
+    for answer in answers:
+        for offer in answer:
+            if not isinstance(offer, kind):
+                raise TypeError(f"it returned {offer!r}, not a {kind.__name__}")
+            offers.append(offer)
+    return offers
+
+
+def _installed_entry_points() -> list[EntryPoint]:
+    import importlib_metadata  # slow to import, and `import ds_accel` does not need it
+
+    found: dict[tuple[str, str, str, str], EntryPoint] = {}
+    for distribution in importlib_metadata.distributions():
+        try:
+            for entry in distribution.entry_points:
+                if entry.group.startswith(GROUP_PREFIX):
+                    # One package may be visible through several entries of sys.path.
+                    key = str(distribution.name), entry.group, entry.name, entry.value
+                    found.setdefault(key, entry)
+        except PLUGIN_FAULTS:
+            continue  # some package's metadata is unreadable; there is no plugin to name
+    current = {(package, name) for package, group, name, _ in found if group == GROUP}
+    return [
+        entry
+        for (package, group, name, _), entry in found.items()
+        if group == GROUP or (package, name) not in current  # one package may serve two majors
+    ]
+
+
+@functools.cache
+def registry() -> Registry:
+    return Registry(_installed_entry_points())

@@ -1,0 +1,124 @@
+"""Sorting Adam's tensors into batches that kernels can take, once rather than at every step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops._adam_contract import ADAM, AdamKernel, AdamTensors, KernelFactory
+from ds_accel.ops._adam_validation import validate
+from ds_accel.ops._layout import address_of, is_dense, layout_guard, lies_like
+
+
+@dataclass
+class Launch:
+    """One kernel with its batch, for one step."""
+
+    kernel: AdamKernel
+    batch: AdamTensors
+    copy_back: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
+@dataclass
+class _Bucket:
+    indices: list[int]
+    make_kernel: KernelFactory
+    kernel: AdamKernel | None  # None where tensors are staged, since copies move at every step
+
+
+class AdamPlan:
+    """Valid for as long as `fits` says so. Holds addresses but no tensors, so it pins no memory."""
+
+    def __init__(self, tensors: AdamTensors) -> None:
+        validate(tensors)
+        self._generation = ADAM.generation
+        self._lengths = list(map(len, tensors))
+        written = written_tensors(tensors)
+        self._addresses = list(map(address_of, written))
+        self._same_layout = layout_guard([*written, *tensors.grads])
+        self._null_grads = list(map(address_of, tensors.grads)).count(0)
+        self.empty = [i for i, param in enumerate(tensors.params) if param.numel() == 0]
+
+        alike: dict[tuple[torch.device, torch.dtype, torch.dtype, bool], list[int]] = {}
+        for index, (param, grad) in enumerate(zip(tensors.params, tensors.grads, strict=True)):
+            if param.numel():
+                direct = _is_direct(tensors, index)
+                key = param.device, param.dtype.to_real(), grad.dtype.to_real(), direct
+                alike.setdefault(key, []).append(index)
+        self._buckets = []
+        for (device, param_dtype, grad_dtype, direct), indices in alike.items():
+            _, make_kernel = ADAM.select(device, param_dtype, grad_dtype)
+            kernel = make_kernel(_pick(tensors, indices)) if direct else None
+            self._buckets.append(_Bucket(indices, make_kernel, kernel))
+
+    def fits(self, tensors: AdamTensors) -> bool:
+        if self._generation != ADAM.generation or list(map(len, tensors)) != self._lengths:
+            return False
+        written = written_tensors(tensors)
+        return (
+            self._same_layout(*written, *tensors.grads)
+            and list(map(address_of, written)) == self._addresses
+            and list(map(address_of, tensors.grads)).count(0) == self._null_grads
+        )
+
+    def launches(self, tensors: AdamTensors) -> list[Launch]:
+        launches = []
+        for bucket in self._buckets:
+            batch = _pick(tensors, bucket.indices)
+            if bucket.kernel is None:
+                batch, copy_back = _stage(batch)
+                launches.append(Launch(bucket.make_kernel(batch), batch, copy_back))
+            else:
+                launches.append(Launch(bucket.kernel, batch))
+        return launches
+
+
+def written_tensors(tensors: AdamTensors) -> list[Tensor]:
+    masters = [master for master in tensors.masters if master is not None]
+    return [
+        *tensors.params,
+        *tensors.exp_avgs,
+        *tensors.exp_avg_sqs,
+        *tensors.steps,
+        *masters,
+        *tensors.max_exp_avg_sqs,
+    ]
+
+
+def _is_direct(tensors: AdamTensors, index: int) -> bool:
+    param = tensors.params[index]
+    entry = [column[index] for column in tensors._replace(steps=()) if column]
+    return (
+        not param.is_complex()
+        and is_dense(param)
+        and all(tensor is None or lies_like(tensor, param) for tensor in entry)
+    )
+
+
+def _pick(tensors: AdamTensors, indices: list[int]) -> AdamTensors:
+    if tensors.masters and tensors.masters[indices[0]] is None:
+        tensors = tensors._replace(masters=())
+    if len(indices) == len(tensors.params):
+        return tensors
+    return AdamTensors._make([column[i] for i in indices] if column else () for column in tensors)
+
+
+def _stage(batch: AdamTensors) -> tuple[AdamTensors, list[tuple[Tensor, Tensor]]]:
+    """Real, dense stand-ins in one order. Only the tensors that need it are copied."""
+    models = [p if is_dense(p) else torch.empty_like(p, device="meta") for p in batch.params]
+    copy_back = []
+    columns: dict[str, Any] = {}
+    for name, column in batch._replace(steps=())._asdict().items():
+        columns[name] = []
+        for tensor, model in zip(column, models, strict=False):
+            staged = tensor
+            if not lies_like(tensor, model):
+                staged = torch.empty_like(model, dtype=tensor.dtype, device=tensor.device)
+                staged.copy_(tensor)
+                if name != "grads":
+                    copy_back.append((tensor, staged))
+            columns[name].append(torch.view_as_real(staged) if staged.is_complex() else staged)
+    return AdamTensors(**{**columns, "steps": batch.steps}), copy_back

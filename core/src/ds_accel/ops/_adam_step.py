@@ -1,0 +1,117 @@
+"""The front of the `adam` op: one pass for the norm if it is needed, and one for the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops._adam_contract import AdamConfig, AdamTensors
+from ds_accel.ops._adam_plan import AdamPlan, Launch, written_tensors
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class AdamOutcome(NamedTuple):
+    """The gradients' norm (unscaled, before clipping) and whether the step was skipped.
+
+    Both are scalars on the device, so that a step needs no synchronize.
+    """
+
+    grad_norm: Tensor
+    skipped: Tensor
+
+
+class PlannedGroup(NamedTuple):
+    plan: AdamPlan
+    tensors: AdamTensors
+    config: AdamConfig
+
+
+def adam(
+    tensors: AdamTensors,
+    config: AdamConfig,
+    *,
+    max_grad_norm: float | None = None,
+    grad_scale: Tensor | None = None,
+) -> AdamOutcome | None:
+    """Take one Adam step in place. Bad input raises before anything changes.
+
+    Gradients are divided by `grad_scale` and clipped to a global `max_grad_norm` on the fly, and
+    are never written. With either, a non-finite gradient skips the step and an outcome is
+    returned. This validates at every call; `FusedAdam` does so only when something has changed.
+    """
+    with torch.no_grad():
+        group = PlannedGroup(AdamPlan(tensors), tensors, config)
+        return run_step([group], max_grad_norm, grad_scale)
+
+
+def check_max_grad_norm(value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"max_grad_norm must be a positive number or None, not {value!r}")
+
+
+def run_step(
+    groups: Sequence[PlannedGroup],
+    max_grad_norm: float | None,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None = None,
+    sum_squares: Callable[[list[list[Launch]]], Tensor] | None = None,
+) -> AdamOutcome | None:
+    check_max_grad_norm(max_grad_norm)
+    if grad_scale is not None and (not isinstance(grad_scale, Tensor) or grad_scale.numel() != 1):
+        raise ValueError(f"grad_scale must be a tensor with one element, not {grad_scale!r}")
+    launches = [group.plan.launches(group.tensors) for group in groups]
+    outcome = factor = None
+    if max_grad_norm is not None or grad_scale is not None or found_inf is not None:
+        squares = (sum_squares or local_sum_squares)(launches)
+        outcome, factor = _judge_gradients(squares, max_grad_norm, grad_scale, found_inf)
+
+    for group, its_launches in zip(groups, launches, strict=True):
+        for launch in its_launches:
+            device = launch.batch.params[0].device
+            local_factor = None if factor is None else factor.to(device)
+            launch.kernel.update(launch.batch, group.config, local_factor)
+            for tensor, staged in launch.copy_back:
+                tensor.copy_(staged)
+        for index in group.plan.empty:
+            step = group.tensors.steps[index]
+            step.add_(1 if outcome is None else ~outcome.skipped.to(step.device))
+        # Kernels write through raw pointers, which autograd would not notice.
+        torch.autograd.graph.increment_version(written_tensors(group.tensors))
+    return outcome
+
+
+def local_sum_squares(launches: list[list[Launch]]) -> Tensor:
+    parts = [launch.kernel.sum_squares(launch.batch) for group in launches for launch in group]
+    if not parts:
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+    total = parts[0]
+    for part in parts[1:]:
+        total = total + part.to(total.device)
+    return total
+
+
+def _judge_gradients(
+    squares: Tensor, max_norm: float | None, scale: Tensor | None, found_inf: Tensor | None
+) -> tuple[AdamOutcome, Tensor]:
+    """The outcome, and the factor for the gradients, which is NaN if the step is to be skipped."""
+    norm = squares.sqrt()
+    if scale is not None:
+        scale = scale.reshape(()).to(norm)
+        norm = norm / scale
+    skipped = ~(norm < math.inf)
+    if found_inf is not None:  # a sharded scaler may have seen what this rank has not
+        skipped |= torch.as_tensor(found_inf, device=norm.device).reshape(()) != 0
+    if max_norm is None:
+        factor = torch.ones_like(norm)
+    else:
+        factor = (max_norm / (norm + _CLIP_EPSILON)).clamp_(max=1)
+    if scale is not None:
+        factor /= scale
+    return AdamOutcome(norm, skipped), factor.float().masked_fill_(skipped, math.nan)

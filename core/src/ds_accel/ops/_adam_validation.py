@@ -1,0 +1,70 @@
+"""Everything that can be wrong with the tensors of an Adam step, found before any changes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops._adam_contract import HALF_DTYPES, AdamTensors, state_dtype
+from ds_accel.ops._layout import check_disjoint, check_plain, check_writable
+
+_REAL = (torch.float32, torch.float64, *HALF_DTYPES)
+_COMPLEX = (torch.complex64, torch.complex128)
+
+
+def validate(tensors: AdamTensors) -> None:
+    count = len(tensors.params)
+    for name, column in zip(tensors._fields, tensors, strict=True):
+        if len(column) != count and (len(column) or name not in tensors._field_defaults):
+            raise ValueError(f"there are {count} params but {len(column)} {name}")
+    written = [named for index in range(count) for named in _validate_entry(tensors, index)]
+    for tensor, what in written:
+        check_writable(tensor, what)
+    check_disjoint(written)
+
+
+def validate_parameter(param: Tensor, grad: Tensor, index: int) -> None:
+    what = f"parameter {index}"
+    check_plain(param, what)
+    if param.dtype not in _REAL + _COMPLEX:
+        raise TypeError(f"{what} is {param.dtype}, which Adam does not support")
+    check_writable(param, what)
+    grad_dtypes = (param.dtype,) if param.is_complex() else _REAL
+    _expect(grad, f"the gradient of {what}", param.shape, param.device, grad_dtypes)
+
+
+def _validate_entry(tensors: AdamTensors, index: int) -> list[tuple[Tensor, str]]:
+    param, what = tensors.params[index], f"parameter {index}"
+    validate_parameter(param, tensors.grads[index], index)
+    state = {"exp_avg": tensors.exp_avgs[index], "exp_avg_sq": tensors.exp_avg_sqs[index]}
+    if tensors.max_exp_avg_sqs:
+        state["max_exp_avg_sq"] = tensors.max_exp_avg_sqs[index]
+    master = tensors.masters[index] if tensors.masters else None
+    if (master is not None) != (param.dtype in HALF_DTYPES):
+        raise ValueError(
+            f"{what} is {param.dtype}; 16-bit parameters, and only they, have a master"
+        )
+    if master is not None:
+        state["master"] = master
+    written = [(tensor, f"the {name} of {what}") for name, tensor in state.items()]
+    for tensor, name in written:
+        _expect(tensor, name, param.shape, param.device, (state_dtype(param.dtype),))
+    step = (tensors.steps[index], f"the step of {what}")
+    _expect(*step, torch.Size(), param.device, (torch.float32,))
+    return [(param, what), step, *written]
+
+
+def _expect(
+    tensor: Tensor,
+    what: str,
+    shape: torch.Size,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+) -> None:
+    check_plain(tensor, what)
+    if tensor.shape != shape:
+        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{what} is on {tensor.device}, not {device}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{what} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")

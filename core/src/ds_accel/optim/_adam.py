@@ -1,0 +1,245 @@
+"""Drop-in Adam and AdamW over the `adam` op."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT, StateDict
+
+from ds_accel.ops._adam_contract import AdamConfig
+from ds_accel.ops._adam_plan import AdamPlan
+from ds_accel.ops._adam_step import AdamOutcome, PlannedGroup, check_max_grad_norm, run_step
+from ds_accel.ops._adam_validation import validate_parameter
+from ds_accel.optim import _state
+
+# torch wraps these two in a decorator that imports its compiler, which takes seconds.
+_add_param_group = inspect.unwrap(Optimizer.add_param_group)
+_zero_grad = inspect.unwrap(Optimizer.zero_grad)
+
+
+class FusedAdam(torch.optim.Adam):
+    """`torch.optim.Adam` on a fused kernel, with its arguments, defaults and state dicts.
+
+    16-bit parameters get float32 master weights and moments. `max_grad_norm` clips the global norm
+    of all groups' gradients. With that or a `GradScaler`, a non-finite gradient skips the step:
+    see `step_skipped`. Gradients are never written. `foreach` and `fused` choose among torch's
+    implementations, so here they have no effect.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us
+    _plans: dict[int, AdamPlan]
+    _outcome: AdamOutcome | None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        check_max_grad_norm(max_grad_norm)
+        self.max_grad_norm = max_grad_norm
+        self._forget_steps()
+        torch.optim.Adam.__init__(
+            self,
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm, unscaled and before clipping, if it measured one."""
+        return None if self._outcome is None else self._outcome.grad_norm
+
+    @property
+    def step_skipped(self) -> bool:
+        """Whether a non-finite gradient skipped the last step. Reading it waits for the device."""
+        return self._outcome is not None and bool(self._outcome.skipped)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _config({**self.defaults, **param_group})
+        _add_param_group(self, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _zero_grad(self, set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_compiling():  # raw pointers cannot be traced
+            return torch.compiler.disable(self._step)(closure)
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            fresh_state: dict[Tensor, _state.State] = {}
+            groups = {
+                index: self._plan(index, group, fresh_state)
+                for index, group in enumerate(self.param_groups)
+            }
+            # Every group is valid, so from here on things may change.
+            self._plans = {index: group.plan for index, group in groups.items()}
+            for param, state in fresh_state.items():
+                self.state[param].clear()
+                self.state[param].update(state)
+            self._outcome = run_step(
+                list(groups.values()),
+                self.max_grad_norm,
+                getattr(self, "grad_scale", None),
+                getattr(self, "found_inf", None),
+            )
+        return loss
+
+    def _plan(
+        self, index: int, group: dict[str, Any], fresh_state: dict[Tensor, _state.State]
+    ) -> PlannedGroup:
+        config = _config(group)
+        params = group["params"]
+        grads = [param.grad for param in params]
+        if any(grad is None for grad in grads):
+            params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
+            grads = [grad for grad in grads if grad is not None]
+        states = [self.state.get(param, {}) for param in params]
+        plan = self._plans.get(index)
+        try:
+            tensors = _state.gather(params, grads, states, group["amsgrad"])
+            if plan is not None and plan.fits(tensors):
+                return PlannedGroup(plan, tensors, config)
+        except KeyError:
+            pass  # a parameter's first step
+
+        for position, param in enumerate(group["params"]):
+            if param.grad is not None:
+                validate_parameter(param, param.grad, position)
+                fresh_state[param] = _state.completed(
+                    param, self.state.get(param, {}), group["amsgrad"]
+                )
+        states = [fresh_state[param] for param in params]
+        tensors = _state.gather(params, grads, states, group["amsgrad"])
+        return PlannedGroup(AdamPlan(tensors), tensors, config)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load our state or torch's. Bad state raises before anything changes."""
+        ours: dict[Tensor, _state.State] = {}
+
+        # torch would round the state to each parameter's dtype, so it is carried past torch:
+        # taken out after the user's pre-hooks, and put in before their post-hooks.
+        def take_out(_: Optimizer, saved: StateDict) -> StateDict:
+            remaining = dict(saved["state"])
+            groups = saved["param_groups"]
+            if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+                return saved  # torch raises, naming the mismatch
+            for theirs, group in zip(groups, self.param_groups, strict=True):
+                _config(theirs)
+                for key, param in zip(theirs["params"], group["params"], strict=True):
+                    if key in remaining:
+                        current = self.state.get(param, {})
+                        what = f"parameter {key}"
+                        ours[param] = _state.loaded(param, remaining.pop(key), current, what)
+            return {**saved, "state": remaining}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(ours), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        self._plans = {}
+        self._outcome = None
+
+
+class FusedAdamW(FusedAdam, torch.optim.AdamW):
+    """`torch.optim.AdamW` on a fused kernel. See `FusedAdam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            max_grad_norm=max_grad_norm,
+        )
+
+
+def _config(group: dict[str, Any]) -> AdamConfig:
+    if group.get("differentiable"):
+        raise ValueError("a fused step is not differentiable; use torch.optim.Adam for that")
+    if group.get("max_grad_norm") is not None:
+        raise ValueError("max_grad_norm spans all groups: give it to the optimizer, not to a group")
+    missing = [key for key in ("lr", "betas", "eps", "weight_decay") if key not in group]
+    if missing:
+        raise ValueError(f"the parameter group has no {', '.join(missing)}; is it Adam's?")
+    lr = group["lr"]
+    if not isinstance(lr, Tensor) or (lr.is_cpu and lr.numel() == 1):
+        lr = float(lr)
+    beta1, beta2 = group["betas"]
+    return AdamConfig(
+        lr=lr,
+        beta1=float(beta1),
+        beta2=float(beta2),
+        eps=float(group["eps"]),
+        weight_decay=float(group["weight_decay"]),
+        decoupled=bool(group.get("decoupled_weight_decay")),
+        maximize=bool(group.get("maximize")),
+    )

@@ -1,0 +1,82 @@
+"""Creating, gathering and loading the per-parameter state of Adam."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops._adam_contract import HALF_DTYPES, AdamTensors, state_dtype
+
+State = dict[str, Any]
+
+MASTER = "master"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_LIKE_PARAM = (*_MOMENTS, "max_exp_avg_sq", MASTER)
+
+
+def gather(
+    params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State], amsgrad: bool
+) -> AdamTensors:
+    """The op's view of a group. Raises KeyError if some state is missing."""
+
+    def column(key: str) -> list[Tensor]:
+        return list(map(itemgetter(key), states))
+
+    return AdamTensors(
+        params,
+        grads,
+        column("exp_avg"),
+        column("exp_avg_sq"),
+        column("step"),
+        [state.get(MASTER) for state in states],
+        column("max_exp_avg_sq") if amsgrad else (),
+    )
+
+
+def completed(param: Tensor, state: Mapping[str, Any], amsgrad: bool) -> State:
+    """A copy of `state` with what is missing created, in the dtype and on the device needed now."""
+    dtype = state_dtype(param.dtype)
+    result = dict(state)
+    result["step"] = _step_on(param.device, state.get("step", 0.0))
+    for key in (*_MOMENTS, "max_exp_avg_sq") if amsgrad else _MOMENTS:
+        if key not in state:
+            result[key] = torch.zeros_like(param, dtype=dtype)
+    if param.dtype not in HALF_DTYPES:
+        result.pop(MASTER, None)
+    elif MASTER not in state:
+        result[MASTER] = param.detach().to(dtype)
+    for key in _LIKE_PARAM:
+        if isinstance(result.get(key), Tensor):
+            result[key] = result[key].to(device=param.device, dtype=dtype)
+    return result
+
+
+def loaded(param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], what: str) -> State:
+    """Saved state made this parameter's own: checked, unshared and laid out like it."""
+    if not saved:
+        return {}
+    missing = [key for key in ("step", *_MOMENTS) if key not in saved]
+    if missing:
+        raise ValueError(f"the saved state of {what} has no {', '.join(missing)}; is it Adam's?")
+    result = dict(saved)
+    result["step"] = _step_on(param.device, saved["step"]).clone()
+    if not float(result["step"]) >= 0:
+        raise ValueError(f"the saved step of {what} is {float(result['step'])}")
+    for key in _LIKE_PARAM:
+        value = saved.get(key)
+        if key not in saved or value is current.get(key):
+            continue
+        if not isinstance(value, Tensor) or value.shape != param.shape:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"the saved {key} of {what} is {found}, not {tuple(param.shape)}")
+        result[key] = torch.empty_like(param, dtype=state_dtype(param.dtype)).copy_(value.detach())
+    return result
+
+
+def _step_on(device: torch.device, step: Any) -> Tensor:
+    tensor = torch.as_tensor(step, dtype=torch.float32, device=device)
+    return tensor.reshape(()) if tensor.ndim and tensor.numel() == 1 else tensor
