@@ -1,0 +1,41 @@
+/* Types shared by the dispatcher and the kernels. The Python side mirrors them with ctypes. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Raise with any change to an exported function or structure, here and in _library.py. */
+#define DS_ABI 1
+
+#define DS_EXPORT __attribute__((visibility("default")))
+#define DS_INLINE static inline __attribute__((always_inline))
+
+enum { DS_F32, DS_BF16, DS_F16 };
+
+DS_INLINE int64_t ds_width(int dtype) { return dtype == DS_F32 ? 4 : 2; }
+DS_INLINE int64_t ds_min(int64_t a, int64_t b) { return a < b ? a : b; }
+DS_INLINE int64_t ds_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* One run of elements of one parameter. `master` and `peak` (AMSGrad) may be null. */
+typedef struct {
+    void *param;
+    const void *grad;
+    float *master, *first, *second, *peak;
+    int param_dtype, grad_dtype;
+} ds_adam_run;
+
+typedef struct {
+    float grad_factor, l2, keep;
+    float beta1, rest1, beta2, rest2;
+    float step_size, unbias2, eps;
+} ds_adam_scalars;
+
+/* What kernels.c provides, once for each instruction set. All are single-threaded. */
+typedef struct {
+    void (*adam)(const ds_adam_run *, const ds_adam_scalars *, int64_t count);
+    double (*sum_squares)(const void *, int dtype, int64_t count);
+} ds_kernels;
+
+/* Runs work(context, begin, end) on an even share of [0, count) in each of up to `threads`. */
+typedef void ds_work(void *context, int64_t begin, int64_t end);
+void ds_parallel(ds_work *work, void *context, int64_t count, int64_t threads);

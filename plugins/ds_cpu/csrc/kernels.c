@@ -1,0 +1,10 @@
+/* The one kernel source, compiled once for each instruction set. */
+#include "kernels/adam.h"
+
+#define JOIN(a, b) a##b
+#define TABLE(variant) JOIN(ds_kernels_, variant)
+
+const ds_kernels TABLE(DS_VARIANT) = {
+    .adam = adam,
+    .sum_squares = sum_squares,
+};

@@ -1,0 +1,124 @@
+/* Vectors of LANES floats, and their 16-bit forms. Only this file knows the instruction sets. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../ds_cpu.h"
+
+#if defined(DS_ISA_AVX512)
+#define LANES 16
+#elif defined(DS_ISA_AVX2)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float vec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
+typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
+
+DS_INLINE vec splat(float value) { return value - (vec){0}; }
+DS_INLINE uvec choose_bits(ivec mask, uvec yes, uvec no) {
+    return (yes & (uvec)mask) | (no & ~(uvec)mask);
+}
+DS_INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)choose_bits(mask, (uvec)yes, (uvec)no);
+}
+/* As in torch, a NaN on either side wins. */
+DS_INLINE vec maximum(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
+
+#if defined(DS_ISA_AVX512)
+#include <immintrin.h>
+DS_INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
+DS_INLINE uvec extend(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); }
+DS_INLINE hvec shorten(uvec x) { return (hvec)_mm512_cvtepi32_epi16((__m512i)x); }
+DS_INLINE vec from_f16(hvec x) { return _mm512_cvtph_ps((__m256i)x); }
+DS_INLINE hvec to_f16(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+#elif defined(DS_ISA_AVX2)
+#include <immintrin.h>
+DS_INLINE vec root(vec x) { return _mm256_sqrt_ps(x); }
+DS_INLINE uvec extend(hvec x) { return (uvec)_mm256_cvtepu16_epi32((__m128i)x); }
+DS_INLINE hvec shorten(uvec x) {
+    return (hvec)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                  _mm256_extracti128_si256((__m256i)x, 1));
+}
+DS_INLINE vec from_f16(hvec x) { return _mm256_cvtph_ps((__m128i)x); }
+DS_INLINE hvec to_f16(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+#elif defined(DS_ISA_NEON)
+#include <arm_neon.h>
+DS_INLINE vec root(vec x) { return (vec)vsqrtq_f32((float32x4_t)x); }
+DS_INLINE uvec extend(hvec x) { return (uvec)vmovl_u16((uint16x4_t)x); }
+DS_INLINE hvec shorten(uvec x) { return (hvec)vmovn_u32((uint32x4_t)x); }
+DS_INLINE vec from_f16(hvec x) { return (vec)vcvt_f32_f16((float16x4_t)x); }
+DS_INLINE hvec to_f16(vec x) { return (hvec)vcvt_f16_f32((float32x4_t)x); }
+
+#else
+DS_INLINE vec root(vec x) { return (vec){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+DS_INLINE uvec extend(hvec x) { return __builtin_convertvector(x, uvec); }
+DS_INLINE hvec shorten(uvec x) { return __builtin_convertvector(x, hvec); }
+
+DS_INLINE vec from_f16(hvec half) {
+    uvec bits = extend(half), size = bits & 0x7fff;
+    uvec normal = (size << 13) + ((127 - 15) << 23);
+    uvec tiny = (uvec)(__builtin_convertvector((ivec)size, vec) * 0x1p-24f);
+    uvec wide = choose_bits((ivec)size < 0x0400, tiny, normal);
+    return (vec)(wide | ((uvec)((ivec)size >= 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+DS_INLINE hvec to_f16(vec x) {
+    uvec size = (uvec)x & 0x7fffffff;
+    uvec normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    /* Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the addition rounds. */
+    uvec tiny = (uvec)((vec)size + 0.5f) - (uvec)splat(0.5f);
+    uvec half = choose_bits((vec)size < 0x1p-14f, tiny, normal);
+    half = choose_bits((vec)size >= 0x1p16f, (uvec){0} + 0x7c00, half);
+    half = choose_bits(x != x, (uvec){0} + 0x7e00, half);
+    return shorten(half | ((uvec)x >> 16 & 0x8000));
+}
+#endif
+
+/* The nearest bfloat16, ties to even, in the top half of each lane. */
+DS_INLINE uvec nearest_bf16(vec x) {
+    uvec bits = (uvec)x;
+    return choose_bits(x != x, (uvec){0} + 0x7fc00000, bits + 0x7fff + (bits >> 16 & 1));
+}
+
+/* The value that x would have after a trip through dtype. */
+DS_INLINE vec rounded(vec x, int dtype) {
+    if (dtype == DS_F32) return x;
+    return dtype == DS_F16 ? from_f16(to_f16(x)) : (vec)(nearest_bf16(x) & 0xffff0000);
+}
+
+/* Loads and stores move `count` <= LANES elements from index `at`; other lanes read as zero.
+ * A tail thus goes through the same arithmetic as the rest, and touches nothing past its end. */
+DS_INLINE vec load(const void *base, int dtype, int64_t at, int64_t count) {
+    if (dtype == DS_F32) {
+        vec x = {0};
+        memcpy(&x, (const float *)base + at, count * 4);
+        return x;
+    }
+    hvec half = {0};
+    memcpy(&half, (const uint16_t *)base + at, count * 2);
+    return dtype == DS_F16 ? from_f16(half) : (vec)(extend(half) << 16);
+}
+
+DS_INLINE void store(void *base, int dtype, int64_t at, int64_t count, vec x) {
+    if (dtype == DS_F32) {
+        memcpy((float *)base + at, &x, count * 4);
+        return;
+    }
+    hvec half = dtype == DS_F16 ? to_f16(x) : shorten(nearest_bf16(x) >> 16);
+    memcpy((uint16_t *)base + at, &half, count * 2);
+}
+
+/* Expands `statement` once for each dtype, with `name` a constant, so that it is specialised. */
+#define FOR_DTYPE(dtype, name, statement)                         \
+    switch (dtype) {                                              \
+    case DS_F32: { enum { name = DS_F32 }; statement; break; }    \
+    case DS_BF16: { enum { name = DS_BF16 }; statement; break; }  \
+    default: { enum { name = DS_F16 }; statement; break; }        \
+    }

@@ -1,0 +1,43 @@
+"""The CPU as an accelerator: the plain host, aware of containers and of its instruction set."""
+
+from __future__ import annotations
+
+import torch
+
+from ds_accel.host import HostAccelerator
+from ds_cpu import _cgroups
+
+
+class CpuAccelerator(HostAccelerator):
+    def device_description(self, index: int | None = None) -> str:
+        return str(torch.cpu.get_capabilities().get("cpu_name") or super().device_description())
+
+    def core_count(self) -> int:
+        allowed, quota = super().core_count(), _cgroups.cpu_quota()
+        # Rounding a quota up would get every thread throttled.
+        return allowed if quota is None else max(1, min(allowed, int(quota)))
+
+    def total_memory(self, index: int | None = None) -> int:
+        return min([super().total_memory(), *(limit.total for limit in _cgroups.memory_limits())])
+
+    def available_memory(self, index: int | None = None) -> int:
+        limits = _cgroups.memory_limits()
+        return min([super().available_memory(), *(limit.available for limit in limits)])
+
+    def native_dtypes(self) -> list[torch.dtype]:
+        native = super().native_dtypes()
+        if _computes_in("bf16", "avx512_bf16", "amx_bf16", "bf16"):
+            native.append(torch.bfloat16)
+        if _computes_in("fp16", "avx512_fp16", "amx_fp16", "fp16_arith"):
+            native.append(torch.float16)
+        return native
+
+
+def _computes_in(dtype: str, *features: str) -> bool:
+    """Whether the processor has the instructions, and torch's matrix products may use them."""
+    capabilities = torch.cpu.get_capabilities()
+    return (
+        any(capabilities.get(feature) for feature in features)
+        and torch.backends.mkldnn.is_available()
+        and bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")())
+    )

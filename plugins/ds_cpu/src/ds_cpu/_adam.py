@@ -1,0 +1,77 @@
+"""The native Adam kernel: every tensor of a batch in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
+from ds_cpu import _library
+from ds_cpu._native import DTYPE_CODES, function
+
+_STATE_COLUMNS = ("masters", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps")
+
+
+class Batch(ctypes.Structure):
+    """`ds_adam_batch` in adam.c."""
+
+    _fields_ = (
+        ("count", ctypes.c_int64),
+        *((name, ctypes.c_void_p) for name in ("starts", "params", "grads", *_STATE_COLUMNS)),
+        ("param_dtype", ctypes.c_int64),
+        ("grad_dtype", ctypes.c_int64),
+    )
+
+
+def pack_config(config: AdamConfig, grad_factor: float) -> array[float]:
+    """`ds_adam_config` in adam.c."""
+    l2, decay = (0, config.weight_decay) if config.decoupled else (config.weight_decay, 0)
+    factor = -grad_factor if config.maximize else grad_factor
+    return array("d", [float(config.lr), config.beta1, config.beta2, config.eps, l2, decay, factor])
+
+
+class NativeAdam(AdamKernel):
+    def __init__(self, variant: str, batch: AdamTensors) -> None:
+        self._kernels = _library.kernels(variant)
+        self._tables: dict[str, array[int]] = {}
+        self._batch = Batch(
+            count=len(batch.params),
+            param_dtype=DTYPE_CODES[batch.params[0].dtype],
+            grad_dtype=DTYPE_CODES[batch.grads[0].dtype],
+        )
+        self._set("starts", list(itertools.accumulate(map(Tensor.numel, batch.params), initial=0)))
+        for name in ("params", *_STATE_COLUMNS):
+            self._set_addresses(name, getattr(batch, name))
+
+    def sum_squares(self, batch: AdamTensors) -> Tensor:
+        self._set_addresses("grads", batch.grads)
+        result = torch.empty((), dtype=torch.float64, device="cpu")
+        self._call("ds_adam_sum_squares", result.data_ptr())
+        return result
+
+    def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
+        self._set_addresses("grads", batch.grads)
+        packed = pack_config(config, 1.0 if grad_factor is None else float(grad_factor))
+        self._call("ds_adam_update", packed.buffer_info()[0])
+
+    def _call(self, name: str, argument: int) -> None:
+        batch = ctypes.addressof(self._batch)
+        function(name, 4)(self._kernels, batch, argument, torch.get_num_threads())
+
+    def _set_addresses(self, name: str, tensors: Sequence[Tensor]) -> None:
+        self._set(name, list(map(Tensor.data_ptr, tensors)))
+
+    def _set(self, name: str, values: list[int]) -> None:
+        table = self._tables[name] = array("Q", values)
+        setattr(self._batch, name, table.buffer_info()[0] if values else None)
+
+
+def for_variant(variant: str) -> Any:
+    return functools.partial(NativeAdam, variant)

@@ -1,0 +1,58 @@
+"""Loading the native library and choosing its variant. Imports no torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+from pathlib import Path
+
+from ds_accel import ConfigurationError, DeviceError
+
+ABI = 1
+VARIANT_VARIABLE = "DS_CPU_ISA"
+VARIANTS = {  # slowest first
+    "x86_64": ("baseline", "avx2", "avx512"),
+    "aarch64": ("baseline", "neon"),
+}.get(platform.machine(), ("baseline",))
+DTYPE_NAMES = ("torch.float32", "torch.bfloat16", "torch.float16")  # in the order of ds_cpu.h
+
+PATH = Path(__file__).with_name("libds_cpu.so")
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise DeviceError(f"reinstall ds-accel-cpu: its library does not load ({error})") from None
+    if loaded.ds_abi() != ABI:
+        raise DeviceError(
+            f"reinstall ds-accel-cpu: its library has ABI {loaded.ds_abi()}, not {ABI}"
+        )
+    loaded.ds_variant.restype = ctypes.c_void_p
+    return loaded
+
+
+def kernels(variant: str) -> int:
+    """The address of a variant's kernel table, or 0 if this processor cannot run it."""
+    return int(library().ds_variant(variant.encode()) or 0)
+
+
+def runnable_variants() -> list[str]:
+    return [variant for variant in VARIANTS if kernels(variant)]
+
+
+def forced_variant() -> str | None:
+    forced = os.environ.get(VARIANT_VARIABLE) or None
+    if forced is not None and forced not in runnable_variants():
+        raise ConfigurationError(
+            f"{VARIANT_VARIABLE}={forced}, but this processor runs only "
+            f"{', '.join(runnable_variants())}"
+        )
+    return forced
+
+
+def best_variant() -> str:
+    return forced_variant() or runnable_variants()[-1]
