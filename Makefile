@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+PACKAGES := core $(wildcard plugins/*)
+NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
+
+.PHONY: demo test lint bench install clean
+
+demo: install
+	$(BIN)/ds-accel plugins
+	$(BIN)/ds-accel devices
+	$(BIN)/ds-accel ops
+	$(BIN)/ds-accel train
+
+test: install $(VENV)/.test
+	$(BIN)/python -m pytest
+
+lint: install $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install $(VENV)/.bench
+	$(BIN)/python benchmarks/adam.py
+
+install: $(VENV)/.packages
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: requirements/%.txt | $(BIN)/python
+	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.packages: $(VENV)/.run $(PACKAGES:%=%/pyproject.toml) $(NATIVE)
+	$(PIP) --no-build-isolation $(PACKAGES:%=-e %)
+	@touch $@
+
+clean:
+	rm -rf $(VENV) plugins/ds_cpu/src/ds_cpu/*.so

@@ -1,0 +1,106 @@
+"""One Adam step on the CPU, beside torch's fused AdamW and DeepSpeedCPUAdam."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ds_accel
+from ds_accel import ops
+from ds_accel.optim import FusedAdamW
+from harness import prepare_deepspeed, race, ratio_to_best_peer
+
+SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+WORKLOADS = {  # sizes, dtype, target, calls in one timing
+    "A": ([2**26], torch.float32, 0.97, 1),
+    "B": ([2**26], torch.bfloat16, 1.8, 1),
+    "C": ([4096] * 512, torch.float32, 2.0, 10),
+}
+FIRST_USE = """
+import time, torch
+start = time.perf_counter()
+from ds_accel.optim import FusedAdamW
+param = torch.ones(4096, requires_grad=True)
+param.grad = torch.ones(4096)
+optimizer = FusedAdamW([param])
+optimizer.step()
+optimizer.zero_grad()
+print(time.perf_counter() - start)
+"""
+
+
+def parameters(sizes: list[int], dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    params = [torch.randn(size, device=device).to(dtype).requires_grad_() for size in sizes]
+    for param in params:
+        param.grad = torch.randn(param.shape, device=device).to(dtype)
+    return params
+
+
+def our_step(params: list[torch.Tensor]) -> Callable[[], object]:
+    clip = None if params[0].dtype == torch.float32 else 1.0
+    return FusedAdamW(params, max_grad_norm=clip, **SETTINGS).step
+
+
+def peer_step(make: Callable[..., Any], params: list[torch.Tensor]) -> Callable[[], object]:
+    if params[0].dtype == torch.float32:
+        return make(params, **SETTINGS).step
+    masters = [param.detach().float().requires_grad_() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer = make(masters, **SETTINGS)
+
+    @torch.no_grad()
+    def step() -> None:
+        for master, param in zip(masters, params, strict=True):
+            master.grad.copy_(param.grad)
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        optimizer.step()
+        for master, param in zip(masters, params, strict=True):
+            param.copy_(master)
+
+    return step
+
+
+def torch_fused(params: list[torch.Tensor], **settings: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, fused=True, **settings)
+
+
+def report(name: str, times: dict[str, float], target: float) -> None:
+    cells = "  ".join(f"{who} {seconds * 1e3:.3f} ms" for who, seconds in times.items())
+    print(f"{name}: {cells}  ratio {ratio_to_best_peer(times):.2f}x (target {target}x)", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    prepare_deepspeed()
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    torch.set_num_threads(options.threads)
+    print(
+        f"{ds_accel.get_accelerator('cpu').device_description()}, {options.threads} threads, "
+        f"torch {torch.__version__}, {ops.selected_kernel('adam', 'cpu', torch.float32)}"
+    )
+    for name in options.workloads:
+        sizes, dtype, target, calls = WORKLOADS[name]
+        contenders = {
+            "ds-accel": our_step(parameters(sizes, dtype)),
+            "torch fused": peer_step(torch_fused, parameters(sizes, dtype)),
+            "DeepSpeedCPUAdam": peer_step(DeepSpeedCPUAdam, parameters(sizes, dtype)),
+        }
+        report(name, race(contenders, options.rounds, calls), target)
+    first_use = float(subprocess.check_output([sys.executable, "-c", FIRST_USE]))
+    print(f"first use: {first_use:.2f} s beyond `import torch` (target under 1 s)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Timing contenders in one run: interleaved, after a warm-up, as medians."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    calls: int = 1,
+    settle: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Median seconds per call. `settle` runs before each timing starts, to line ranks up."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for round_number in range(-2, rounds):
+        shift = round_number % len(names)  # nobody always goes first
+        for name in names[shift:] + names[:shift]:
+            run = contenders[name]
+            settle()
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            if round_number >= 0:
+                samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def ratio_to_best_peer(times: Mapping[str, float], ours: str = "ds-accel") -> float:
+    return min(seconds for name, seconds in times.items() if name != ours) / times[ours]
+
+
+def prepare_deepspeed() -> None:
+    """DeepSpeed compiles at first use, with the ninja that sits beside this Python."""
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from ds_accel import ops
+from ds_cpu._library import runnable_variants
+from support.plugins import Site, forget_plugins
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith(("DS_ACCEL_", "DS_CPU_"))]:
+    del os.environ[variable]
+
+NATIVE_KERNELS = [f"cpu-{variant}" for variant in runnable_variants()]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[*NATIVE_KERNELS, "reference"])
+def adam_kernel(request):
+    with ops.pin("adam", request.param):
+        yield request.param
+
+
+@pytest.fixture(params=NATIVE_KERNELS)
+def native_kernel(request):
+    with ops.pin("adam", request.param):
+        yield request.param
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder on sys.path into which a test installs plugins."""
+    site = Site(tmp_path / "site")
+    monkeypatch.syspath_prepend(site.path)
+    forget_plugins()
+    yield site
+    site.unload()
+    forget_plugins()
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,104 @@
+"""What users install: sdists, wheels and git URLs, run outside the checkout."""
+
+import json
+import shutil
+import sys
+import sysconfig
+import zipfile
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+
+from ds_cpu._library import best_variant
+from support.processes import ROOT, run
+
+PACKAGES = [ROOT / "core", *sorted((ROOT / "plugins").iterdir())]
+TRAIN = ["train", "--steps", "40", "--width", "32", "--layers", "1", "--json"]
+
+
+class Environment:
+    """A new virtual environment that borrows the third-party packages, but none of ours."""
+
+    def __init__(self, folder):
+        self.folder, self.bin = folder, folder / "venv/bin"
+        run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"])
+        (site,) = folder.glob("venv/lib/*/site-packages")
+        theirs = {
+            file.parts[0]
+            for found in distributions(path=[sysconfig.get_path("purelib")])
+            if not found.name.startswith("ds-accel")
+            for file in found.files or ()
+        }
+        for name in theirs - {"..", "__pycache__"}:
+            (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+
+    def install(self, *what):
+        pip = [self.bin / "python", "-m", "pip"]
+        run([*pip, "install", "--no-index", "--no-build-isolation", *what], cwd=self.folder)
+
+    def run(self, program, *arguments):
+        # With only its own programs on PATH, nothing could compile at first use.
+        command = [self.bin / program, *arguments]
+        return run(command, cwd=self.folder, PATH=str(self.bin), DS_ACCEL_DEVICE="cpu")
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    for package in PACKAGES:  # `build` makes the wheel from the sdist, which proves both
+        run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, package])
+    return folder
+
+
+def test_wheels_are_typed_licensed_and_serve_every_python(dist):
+    wheels = list(dist.glob("*.whl"))
+    assert len(wheels) == len(list(dist.glob("*.tar.gz"))) == len(PACKAGES)
+    for wheel in wheels:
+        names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+        assert {"py.typed", "LICENSE"} <= names
+        native = wheel.name.startswith("ds_accel_cpu-")
+        assert ("libds_cpu.so" in names) == native
+        assert ("-py3-none-linux_" if native else "-py3-none-any") in wheel.name
+
+
+def test_the_core_alone_then_the_main_job_from_wheels(dist, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(*dist.glob("ds_accel-*.whl"))
+    assert "No plugins" in environment.run("ds-accel", "plugins").stdout
+
+    environment.install(*dist.glob("ds_accel_train-*.whl"))
+    plain = environment.run("ds-accel", *TRAIN)
+    assert json.loads(plain.stdout)["kernel"] == "reference"
+    assert plain.stderr.count("slow reference") == 1
+
+    environment.install(*dist.glob("*.whl"))
+    tuned = json.loads(environment.run("ds-accel", *TRAIN).stdout)
+    assert tuned["kernel"] == f"cpu-{best_variant()}"
+    losses = tuned["held_out_loss"]
+    assert losses["40"] < losses["0"] - 1
+    assert losses == pytest.approx(json.loads(plain.stdout)["held_out_loss"], abs=1e-3)
+
+
+def test_installing_from_a_git_url(tmp_path):
+    repository, parts = tmp_path / "repository", ["core", "plugins/ds_cpu"]
+    for part in parts:
+        shutil.copytree(
+            ROOT / part, repository / part, ignore=shutil.ignore_patterns("*.so", "*.pyc")
+        )
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        run([*git, *command])
+    environment = Environment(tmp_path)
+    environment.install(*(f"git+file://{repository}#subdirectory={part}" for part in parts))
+    report = json.loads(environment.run("ds-accel", "ops", "--json").stdout)
+    assert report["ops"][0]["selected"] == f"cpu-{best_variant()}"
+
+
+def test_without_a_compiler_the_build_fails_with_one_sentence(tmp_path):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    done = run(command, check=False, cwd=ROOT / "plugins/ds_cpu", PATH=str(tmp_path), CC="")
+    assert done.returncode != 0
+    assert done.stderr == (
+        "ds-accel-cpu needs a C compiler and none is on PATH: install gcc or set CC.\n"
+    )
