@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,10 +37,13 @@ class AdamPlan:
         validate(tensors)
         self._generation = ADAM.generation
         self._lengths = list(map(len, tensors))
-        written = written_tensors(tensors)
+        written = _written(tensors)
+        self._same_layout = layout_guard([*_shaped(tensors), *tensors.grads])
         self._addresses = list(map(address_of, written))
-        self._same_layout = layout_guard([*written, *tensors.grads])
-        self._null_grads = list(map(address_of, tensors.grads)).count(0)
+        self._null_grads = _null_count(tensors.grads)
+        # Views of one tensor share its version counter, so one of them can stand for all.
+        families = {id(t if t._base is None else t._base): i for i, t in enumerate(written)}
+        self._versioned = sorted({*range(len(tensors.params)), *families.values()})
         self.empty = [i for i, param in enumerate(tensors.params) if param.numel() == 0]
 
         alike: dict[tuple[torch.device, torch.dtype, torch.dtype, bool], list[int]] = {}
@@ -55,14 +59,18 @@ class AdamPlan:
             self._buckets.append(_Bucket(indices, make_kernel, kernel))
 
     def fits(self, tensors: AdamTensors) -> bool:
-        if self._generation != ADAM.generation or list(map(len, tensors)) != self._lengths:
-            return False
-        written = written_tensors(tensors)
         return (
-            self._same_layout(*written, *tensors.grads)
-            and list(map(address_of, written)) == self._addresses
-            and list(map(address_of, tensors.grads)).count(0) == self._null_grads
+            self._generation == ADAM.generation
+            and list(map(len, tensors)) == self._lengths
+            and self._same_layout(*_shaped(tensors), *tensors.grads)
+            and list(map(address_of, _written(tensors))) == self._addresses
+            and _null_count(tensors.grads) == self._null_grads
         )
+
+    def mark_modified(self, tensors: AdamTensors) -> None:
+        """Tell autograd, which cannot see writes through raw pointers."""
+        written = _written(tensors)
+        torch.autograd.graph.increment_version([written[index] for index in self._versioned])
 
     def launches(self, tensors: AdamTensors) -> list[Launch]:
         launches = []
@@ -76,16 +84,19 @@ class AdamPlan:
         return launches
 
 
-def written_tensors(tensors: AdamTensors) -> list[Tensor]:
+def _shaped(tensors: AdamTensors) -> list[Tensor]:
     masters = [master for master in tensors.masters if master is not None]
-    return [
-        *tensors.params,
-        *tensors.exp_avgs,
-        *tensors.exp_avg_sqs,
-        *tensors.steps,
-        *masters,
-        *tensors.max_exp_avg_sqs,
-    ]
+    moments = [*tensors.exp_avgs, *tensors.exp_avg_sqs, *tensors.max_exp_avg_sqs]
+    return [*tensors.params, *moments, *masters]
+
+
+def _written(tensors: AdamTensors) -> list[Tensor]:
+    return [*_shaped(tensors), *tensors.steps]
+
+
+def _null_count(grads: Sequence[Tensor]) -> int:
+    """Gradients may move from step to step, but one whose memory was freed has no address."""
+    return list(map(address_of, grads)).count(0)
 
 
 def _is_direct(tensors: AdamTensors, index: int) -> bool:

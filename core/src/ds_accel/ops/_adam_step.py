@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.ops._adam_contract import AdamConfig, AdamTensors
-from ds_accel.ops._adam_plan import AdamPlan, Launch, written_tensors
+from ds_accel.ops._adam_plan import AdamPlan, Launch
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -67,6 +67,8 @@ def run_step(
     if grad_scale is not None and (not isinstance(grad_scale, Tensor) or grad_scale.numel() != 1):
         raise ValueError(f"grad_scale must be a tensor with one element, not {grad_scale!r}")
     launches = [group.plan.launches(group.tensors) for group in groups]
+    for group in groups:
+        group.plan.mark_modified(group.tensors)  # now, while the tensors' headers are in cache
     outcome = factor = None
     if max_grad_norm is not None or grad_scale is not None or found_inf is not None:
         squares = (sum_squares or local_sum_squares)(launches)
@@ -82,8 +84,6 @@ def run_step(
         for index in group.plan.empty:
             step = group.tensors.steps[index]
             step.add_(1 if outcome is None else ~outcome.skipped.to(step.device))
-        # Kernels write through raw pointers, which autograd would not notice.
-        torch.autograd.graph.increment_version(written_tensors(group.tensors))
     return outcome
 
 

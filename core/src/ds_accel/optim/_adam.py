@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from itertools import repeat
+from types import NoneType
 from typing import Any
 
 import torch
@@ -124,10 +126,10 @@ class FusedAdam(torch.optim.Adam):
         config = _config(group)
         params = group["params"]
         grads = [param.grad for param in params]
-        if any(grad is None for grad in grads):
+        if NoneType in map(type, grads):
             params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
-        states = [self.state.get(param, {}) for param in params]
+        states = list(map(self.state.get, params, repeat({})))
         plan = self._plans.get(index)
         try:
             tensors = _state.gather(params, grads, states, group["amsgrad"])
@@ -136,13 +138,14 @@ class FusedAdam(torch.optim.Adam):
         except KeyError:
             pass  # a parameter's first step
 
+        fresh = {}
         for position, param in enumerate(group["params"]):
             if param.grad is not None:
                 validate_parameter(param, param.grad, position)
-                fresh_state[param] = _state.completed(
-                    param, self.state.get(param, {}), group["amsgrad"]
-                )
-        states = [fresh_state[param] for param in params]
+                fresh[param] = _state.completed(param, self.state.get(param, {}), group["amsgrad"])
+        _state.pack(fresh, self.state)
+        fresh_state.update(fresh)
+        states = [fresh[param] for param in params]
         tensors = _state.gather(params, grads, states, group["amsgrad"])
         return PlannedGroup(AdamPlan(tensors), tensors, config)
 
@@ -164,6 +167,7 @@ class FusedAdam(torch.optim.Adam):
                         current = self.state.get(param, {})
                         what = f"parameter {key}"
                         ours[param] = _state.loaded(param, remaining.pop(key), current, what)
+            _state.pack(ours, self.state)
             return {**saved, "state": remaining}
 
         with (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -16,6 +17,8 @@ State = dict[str, Any]
 MASTER = "master"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LIKE_PARAM = (*_MOMENTS, "max_exp_avg_sq", MASTER)
+_SMALL = 2**16
+_ALIGNMENT = 16  # elements: a cache line
 
 
 def gather(
@@ -75,6 +78,26 @@ def loaded(param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], 
             raise ValueError(f"the saved {key} of {what} is {found}, not {tuple(param.shape)}")
         result[key] = torch.empty_like(param, dtype=state_dtype(param.dtype)).copy_(value.detach())
     return result
+
+
+def pack(fresh: Mapping[Tensor, State], current: Mapping[Tensor, State]) -> None:
+    """Move the small tensors that `fresh` adds to `current` into shared slabs.
+
+    Scattered over the heap, checking their headers at each step costs more than updating them.
+    """
+    alike: dict[tuple[str, torch.device, torch.dtype], list[State]] = {}
+    for param, state in fresh.items():
+        for key in ("step", *_LIKE_PARAM):
+            value = state.get(key)
+            is_new = type(value) is Tensor and value is not current.get(param, {}).get(key)
+            if is_new and state[key].numel() <= _SMALL and state[key].is_contiguous():
+                alike.setdefault((key, state[key].device, state[key].dtype), []).append(state)
+    for (key, device, dtype), states in alike.items():
+        sizes = [-(-state[key].numel() // _ALIGNMENT) * _ALIGNMENT for state in states]
+        slab = torch.zeros(sum(sizes), dtype=dtype, device=device)
+        for state, start in zip(states, accumulate(sizes, initial=0), strict=False):
+            value = state[key]
+            state[key] = slab.as_strided(value.shape, value.stride(), start).copy_(value)
 
 
 def _step_on(device: torch.device, step: Any) -> Tensor:

@@ -29,8 +29,17 @@ DS_INLINE void adam_lanes(ds_adam_run r, ds_adam_scalars s, int param_dtype, int
 DS_INLINE void adam_typed(ds_adam_run r, ds_adam_scalars s, int param_dtype, int grad_dtype,
                           int64_t count) {
     int64_t at = 0;
-    for (; at + LANES <= count; at += LANES) adam_lanes(r, s, param_dtype, grad_dtype, at, LANES);
-    if (at < count) adam_lanes(r, s, param_dtype, grad_dtype, at, count - at);
+    for (; at + 16 <= count; at += 16) {
+        fetch_ahead(r.param, param_dtype, at);
+        fetch_ahead(r.grad, grad_dtype, at);
+        fetch_ahead(r.first, DS_F32, at);
+        fetch_ahead(r.second, DS_F32, at);
+        if (param_dtype != DS_F32) fetch_ahead(r.master, DS_F32, at);
+        for (int k = 0; k < 16; k += LANES)
+            adam_lanes(r, s, param_dtype, grad_dtype, at + k, LANES);
+    }
+    for (; at < count; at += LANES)
+        adam_lanes(r, s, param_dtype, grad_dtype, at, ds_min(LANES, count - at));
 }
 
 static void adam(const ds_adam_run *run, const ds_adam_scalars *scalars, int64_t count) {
@@ -44,6 +53,7 @@ enum { SUMS = 64, SUM_BLOCK = 8192 };
 DS_INLINE float block_squares(const void *data, int dtype, int64_t at, int64_t end) {
     vec sums[SUMS / LANES] = {0};
     for (; at + SUMS <= end; at += SUMS) {
+        for (int k = 0; k < SUMS; k += 64 / ds_width(dtype)) fetch_ahead(data, dtype, at + k + 2048);
         for (int k = 0; k < SUMS / LANES; k++) {
             vec x = load(data, dtype, at + k * LANES, LANES);
             sums[k] += x * x;

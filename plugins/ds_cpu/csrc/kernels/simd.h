@@ -115,6 +115,11 @@ DS_INLINE void store(void *base, int dtype, int64_t at, int64_t count, vec x) {
     memcpy((uint16_t *)base + at, &half, count * 2);
 }
 
+/* Hardware prefetchers stop at each 4 KiB page; this runs on into the next. It cannot fault. */
+DS_INLINE void fetch_ahead(const void *base, int dtype, int64_t at) {
+    __builtin_prefetch((const void *)((uintptr_t)base + at * ds_width(dtype) + 1024));
+}
+
 /* Expands `statement` once for each dtype, with `name` a constant, so that it is specialised. */
 #define FOR_DTYPE(dtype, name, statement)                         \
     switch (dtype) {                                              \
