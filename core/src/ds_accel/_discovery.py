@@ -25,6 +25,7 @@ CORE_COMMANDS = {
     "plugins": "list installed plugins, and why any is excluded",
     "devices": "list devices, their state, and the one selected",
     "ops": "show which kernel serves each op, and why the others lost",
+    "launch": "run a script on several ranks, each with its own cores and device",
 }
 
 _Offer = TypeVar("_Offer")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ds_accel.accelerator import Accelerator
 
 DEVICE_VARIABLE = "DS_ACCEL_DEVICE"
+INDEX_VARIABLE = "DS_ACCEL_DEVICE_INDEX"
 
 _PLAIN_HOST = DeviceOffer(
     name="cpu",
@@ -107,4 +108,10 @@ def _open(name: str) -> Accelerator:
         raise DeviceError(f"device {name!r} failed to open: {describe(error)}") from error
     if not isinstance(accelerator, Accelerator):
         raise DeviceError(f"device {name!r} opened as {accelerator!r}, not an Accelerator")
+    index = os.environ.get(INDEX_VARIABLE)
+    if index and accelerator.device_type != "cpu":
+        count = accelerator.device_count()
+        if not index.isdecimal() or int(index) >= count:
+            raise DeviceError(f"{INDEX_VARIABLE}={index} is out of range: {name} has {count}")
+        accelerator.lazy_call(lambda: accelerator.set_device(int(index)))
     return accelerator

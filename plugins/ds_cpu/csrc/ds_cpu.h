@@ -5,14 +5,17 @@
 #include <stdint.h>
 
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 1
+#define DS_ABI 2
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
 
-enum { DS_F32, DS_BF16, DS_F16 };
+enum { DS_F32, DS_BF16, DS_F16, /* only for reductions: */ DS_F64, DS_I64, DS_I32 };
+enum { DS_SUM, DS_AVG, DS_MIN, DS_MAX };
 
-DS_INLINE int64_t ds_width(int dtype) { return dtype == DS_F32 ? 4 : 2; }
+DS_INLINE int64_t ds_width(int dtype) {
+    return dtype == DS_BF16 || dtype == DS_F16 ? 2 : dtype == DS_F64 || dtype == DS_I64 ? 8 : 4;
+}
 DS_INLINE int64_t ds_min(int64_t a, int64_t b) { return a < b ? a : b; }
 DS_INLINE int64_t ds_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
@@ -34,6 +37,8 @@ typedef struct {
 typedef struct {
     void (*adam)(const ds_adam_run *, const ds_adam_scalars *, int64_t count);
     double (*sum_squares)(const void *, int dtype, int64_t count);
+    /* Combines the sources in order. `out` may be one of them. */
+    void (*reduce)(void *out, const void *const *sources, int n, int dtype, int op, int64_t count);
 } ds_kernels;
 
 /* Runs work(context, begin, end) on an even share of [0, count) in each of up to `threads`. */

@@ -1,5 +1,6 @@
 /* The one kernel source, compiled once for each instruction set. */
 #include "kernels/adam.h"
+#include "kernels/reduce.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(variant) JOIN(ds_kernels_, variant)
@@ -7,4 +8,5 @@
 const ds_kernels TABLE(DS_VARIANT) = {
     .adam = adam,
     .sum_squares = sum_squares,
+    .reduce = reduce,
 };

@@ -28,6 +28,7 @@ DS_INLINE vec choose(ivec mask, vec yes, vec no) {
 }
 /* As in torch, a NaN on either side wins. */
 DS_INLINE vec maximum(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
+DS_INLINE vec minimum(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
 
 #if defined(DS_ISA_AVX512)
 #include <immintrin.h>

@@ -1,1 +1,21 @@
-"""The CPU plugin of ds-accel. Programs reach it through `ds_accel.get_accelerator("cpu")`."""
+"""The CPU plugin of ds-accel. Importing it registers the `ds_shm` backend of torch.distributed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+BACKEND = "ds_shm"
+
+
+def _create_group(options: Any, backend_options: object) -> Any:
+    from ds_cpu._shm.group import ShmProcessGroup
+
+    if backend_options is not None:
+        raise ValueError(f"{BACKEND} takes no pg_options")
+    return ShmProcessGroup(options)
+
+
+if dist.is_available():
+    dist.Backend.register_backend(BACKEND, _create_group, extended_api=True, devices=["cpu"])

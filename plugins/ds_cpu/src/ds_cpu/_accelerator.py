@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 
 from ds_accel.host import HostAccelerator
-from ds_cpu import _cgroups
+from ds_cpu import BACKEND, _cgroups
 
 
 class CpuAccelerator(HostAccelerator):
     def device_description(self, index: int | None = None) -> str:
         return str(torch.cpu.get_capabilities().get("cpu_name") or super().device_description())
+
+    def communication_backend_name(self) -> str:
+        return BACKEND
 
     def core_count(self) -> int:
         allowed, quota = super().core_count(), _cgroups.cpu_quota()

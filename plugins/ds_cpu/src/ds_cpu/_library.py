@@ -1,21 +1,17 @@
-"""Loading the native library and choosing its variant. Imports no torch."""
+"""Loading the native library and choosing its variant."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
-import platform
 from pathlib import Path
 
-from ds_accel import ConfigurationError, DeviceError
+from ds_accel import ConfigurationError, DeviceError, Probe, Request
+from ds_cpu_plugin import VARIANTS
 
-ABI = 1
+ABI = 2
 VARIANT_VARIABLE = "DS_CPU_ISA"
-VARIANTS = {  # slowest first
-    "x86_64": ("baseline", "avx2", "avx512"),
-    "aarch64": ("baseline", "neon"),
-}.get(platform.machine(), ("baseline",))
 DTYPE_NAMES = ("torch.float32", "torch.bfloat16", "torch.float16")  # in the order of ds_cpu.h
 
 PATH = Path(__file__).with_name("libds_cpu.so")
@@ -56,3 +52,23 @@ def forced_variant() -> str | None:
 
 def best_variant() -> str:
     return forced_variant() or runnable_variants()[-1]
+
+
+def probe_device() -> Probe:
+    return Probe.ready(f"native kernels for {best_variant()}")
+
+
+def probe_variant(variant: str) -> Probe:
+    forced = forced_variant()
+    if forced not in (None, variant):
+        return Probe.absent(f"{VARIANT_VARIABLE}={forced} is set")
+    if not kernels(variant):
+        return Probe.absent(f"this processor lacks {variant}")
+    return Probe.ready("native")
+
+
+def accepts(request: Request) -> str | None:
+    for dtype in request.dtypes:
+        if str(dtype) not in DTYPE_NAMES:
+            return f"it has no {dtype} code"
+    return None

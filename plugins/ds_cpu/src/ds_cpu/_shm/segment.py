@@ -1,0 +1,108 @@
+"""One rank's shared memory: an anonymous file that peers open through /proc.
+
+It has no name in any file system, so nothing can be left behind, and /dev/shm's size is no limit.
+Only the same user on the same kernel can open it, which is what proves two ranks local.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import io
+import mmap
+import os
+import secrets
+import weakref
+from typing import NamedTuple
+
+HEADER_BYTES = 4096
+BUDGET_BYTES = 16 * 2**20  # for all the groups of one rank
+
+_TOKEN = slice(512, 520)
+_FAREWELL = slice(1024, 2048)
+
+_owned: weakref.WeakSet[Segment] = weakref.WeakSet()
+
+
+class Address(NamedTuple):
+    pid: int
+    descriptor: int
+    token: int
+
+
+class Segment:
+    def __init__(self, file: io.FileIO, size: int) -> None:
+        self._file = file
+        self.size = size
+        self._memory = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.pointer = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self.close = weakref.finalize(self, _release, self._memory, file)
+        self.close.atexit = False  # a background thread may be inside it until the very end
+
+    @classmethod
+    def create(cls, size: int) -> Segment:
+        """Raises OSError if the memory cannot be had."""
+        if size + sum(segment.size for segment in _owned if segment.close.alive) > BUDGET_BYTES:
+            raise OSError(errno.ENOMEM, f"its groups already use its {BUDGET_BYTES >> 20} MiB")
+        token = secrets.randbits(63)
+        file = io.FileIO(os.memfd_create(_name(token), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
+        try:
+            os.fchmod(file.fileno(), 0o600)
+            # With every page reserved and the size sealed, no access can end in SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, size)
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            # The kernel drops this lock when we die, and forked children do not inherit it.
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            segment = cls(file, size)
+        except OSError:
+            file.close()
+            raise
+        segment._memory[_TOKEN] = token.to_bytes(8)
+        _owned.add(segment)
+        return segment
+
+    @classmethod
+    def open(cls, address: Address, size: int) -> Segment | None:
+        """A peer's segment, or None if this process cannot see it."""
+        path = f"/proc/{address.pid}/fd/{address.descriptor}"
+        try:
+            # On another host the path may be some stranger's file, which must not be opened.
+            if _name(address.token) not in os.readlink(path):
+                return None
+            segment = cls(io.FileIO(path, "r+"), size)
+        except OSError:
+            return None
+        return segment if segment.address.token == address.token else None
+
+    @property
+    def address(self) -> Address:
+        return Address(os.getpid(), self._file.fileno(), int.from_bytes(self._memory[_TOKEN]))
+
+    def posted_step(self, step: int) -> bool:
+        return ctypes.c_uint32.from_address(self.pointer + step % 2 * 128).value == step % 2**32
+
+    def owner_is_gone(self) -> bool:
+        try:
+            os.lockf(self._file.fileno(), os.F_TEST, 0)
+        except OSError:
+            return False
+        return True
+
+    def leave(self, farewell: str) -> None:
+        """Tell the peers that the owner takes no further part, and why."""
+        room = _FAREWELL.stop - _FAREWELL.start
+        self._memory[_FAREWELL] = farewell.encode()[:room].ljust(room, b"\0")
+        fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+    def farewell(self) -> str:
+        return self._memory[_FAREWELL].rstrip(b"\0").decode(errors="replace")
+
+
+def _name(token: int) -> str:
+    return f"ds_shm-{token:016x}"
+
+
+def _release(memory: mmap.mmap, file: io.FileIO) -> None:
+    memory.close()
+    file.close()

@@ -1,0 +1,52 @@
+"""The entry module of ds-accel-cpu. It stands apart because `import ds_cpu` needs torch."""
+
+from __future__ import annotations
+
+import platform
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from ds_accel import DeviceOffer, KernelOffer, hookimpl
+
+VARIANTS = {  # slowest first
+    "x86_64": ("baseline", "avx2", "avx512"),
+    "aarch64": ("baseline", "neon"),
+}.get(platform.machine(), ("baseline",))
+
+# Each module has `for_variant(variant)`, which gives the kernel.
+_OP_MODULES = {"adam": "_adam"}
+
+
+@hookimpl
+def ds_devices() -> list[DeviceOffer]:
+    return [
+        DeviceOffer(
+            name="cpu",
+            device_type="cpu",
+            priority=10,
+            probe=partial(_call, "_library", "probe_device"),
+            load="ds_cpu._accelerator:CpuAccelerator",
+        )
+    ]
+
+
+@hookimpl
+def ds_ops() -> list[KernelOffer]:
+    return [
+        KernelOffer(
+            op=op,
+            name=f"cpu-{variant}",
+            device_type="cpu",
+            priority=40 + rank,
+            probe=partial(_call, "_library", "probe_variant", variant),
+            accepts=partial(_call, "_library", "accepts"),
+            load=partial(_call, module, "for_variant", variant),
+        )
+        for op, module in _OP_MODULES.items()
+        for rank, variant in enumerate(VARIANTS)
+    ]
+
+
+def _call(module: str, function: str, *arguments: object) -> Any:
+    return getattr(import_module(f"ds_cpu.{module}"), function)(*arguments)
