@@ -133,10 +133,14 @@ def test_closures_and_hooks():
     assert calls == [1]
 
 
-def test_autograd_notices_the_update(adam_kernel):
+@pytest.mark.parametrize("key", [None, "exp_avg", "exp_avg_sq", "step"])
+def test_autograd_notices_the_update(adam_kernel, key):
     twins = Twins(make_params([(3,)]))
     twins.run(1)
-    stale = twins.params[0].square().sum()
+    stale = (
+        twins.params[0]
+        * (twins.ours.state[twins.params[0]][key] if key else twins.params[0]).detach()
+    ).sum()
     twins.run(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
@@ -188,6 +192,17 @@ def spoil_storage(optimizer, param):
     param.grad.untyped_storage().resize_(0)
 
 
+def spoil_a_view(optimizer, param):
+    param.grad = torch.ones(16)[8:]
+    optimizer.step()
+    spoil_storage(optimizer, param)
+
+
+def spoil_across_groups(optimizer, param):
+    base = torch.ones(24)
+    optimizer.param_groups[0]["params"][0].data, param.data = base[:16:2], base[::3]
+
+
 def spoil_by_expanding(optimizer, param):
     param.data = torch.ones(1).expand(8)
 
@@ -204,11 +219,13 @@ def spoil_lr(optimizer, param):
     ("spoil", "message"),
     [
         (spoil_sparse, "sparse"),
-        (spoil_shape, "gradient of parameter 0 has shape"),
-        (spoil_state, "exp_avg of parameter 0 has shape"),
+        (spoil_shape, "gradient of parameter 0 of group 1 has shape"),
+        (spoil_state, "exp_avg of parameter 0 of group 1 has shape"),
         (spoil_storage, "freed"),
         (spoil_by_expanding, "share memory"),
         (spoil_by_repeating, "list each tensor once"),
+        (spoil_a_view, "freed"),
+        (spoil_across_groups, "share memory"),
         (spoil_lr, "lr must be finite"),
     ],
 )

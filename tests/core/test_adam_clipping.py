@@ -78,3 +78,16 @@ def test_grad_scaler(adam_kernel, dtype, unscale_first, clip):
             twins.oracle.step()
     twins.check()
     assert scaler.get_scale() == 128
+
+
+def test_a_step_that_raises_leaves_no_scale_behind():
+    param = torch.ones(2, requires_grad=True)
+    optimizer, scaler = FusedAdam([param]), torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    optimizer.param_groups[0]["lr"] = math.nan
+    with pytest.raises(ValueError, match="lr"):
+        scaler.step(optimizer)
+    scaler.update()
+    optimizer.param_groups[0]["lr"] = 0.1
+    scaler.step(optimizer)
+    assert optimizer.state[param]["exp_avg"].tolist() == pytest.approx([0.1, 0.1])

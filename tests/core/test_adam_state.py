@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import weakref
 
 import pytest
@@ -170,3 +171,30 @@ def test_the_optimizer_keeps_no_dropped_tensor_alive(adam_kernel):
     twins.ours.zero_grad()
     twins.ours.state.clear()
     assert [reference() for reference in dropped] == [None, None]
+
+
+def test_pickled_state_is_no_larger_than_its_values():
+    optimizer = FusedAdam(make_params([(1024,)] * 50))
+    advance(optimizer, 1, seed=1)
+    assert len(pickle.dumps(optimizer.state_dict())) < 1.2 * 50 * 2 * 4096
+
+
+def test_state_loaded_in_inference_mode_can_be_updated():
+    twins = Twins(make_params([(5,)]))
+    twins.run(1)
+    with torch.inference_mode():
+        twins.ours.load_state_dict(through_a_file(twins.ours.state_dict()))
+    twins.run(1)
+
+
+def test_parameters_that_take_turns_need_no_new_plan(adam_kernel):
+    twins = Twins(make_params([(5,), (6,), (0,)]), clip=1.0)
+    twins.run(1)
+    plans = dict(twins.ours._planner._plans)
+    for idle in twins.params:
+        set_grads(twins.params)
+        idle.grad, version = None, idle._version
+        twins.step()
+        assert idle._version == version
+    twins.check()
+    assert twins.ours._planner._plans == plans

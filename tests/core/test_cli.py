@@ -8,7 +8,9 @@ from ds_cpu._library import best_variant
 
 @pytest.fixture
 def hostile(site):
-    site.install("dead", "print('noise'); raise SystemExit('no driver')")
+    site.install(
+        "dead", "print('noise'); __import__('os').write(1, b'noise'); raise SystemExit('no driver')"
+    )
     site.device("noisy", "__import__('os').write(1, b'noise') / 0")
     site.install(
         "odd",

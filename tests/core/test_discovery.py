@@ -11,6 +11,7 @@ from support.processes import run_python
 FAULTS = {
     "raise ImportError('libvendor.so is missing')": "libvendor.so is missing",
     "raise SystemExit(3)": "SystemExit",
+    "raise BaseException('panic')": "panic",
     "def broken(:": "SyntaxError",
     "@hookimpl\ndef ds_devices(): 1 / 0": "ds_devices() failed: ZeroDivisionError",
     "@hookimpl\ndef ds_ops(): return ['adam']": "not a KernelOffer",
@@ -34,6 +35,12 @@ def test_a_faulty_plugin_is_excluded_and_harms_no_other(site, source, reason):
     assert reason in plugin("test-bad").reason
     with pytest.warns(PluginWarning, match="'bad' is excluded"):
         assert ds_accel.get_accelerator().name == "good"
+
+
+def test_malformed_entry_points_are_reported(site):
+    site.device("typo")
+    next(site.path.glob("*/entry_points.txt")).write_text("[ds_accel.plugins.v1]\ntypo test_typo\n")
+    assert "malformed" in plugin("test-typo").reason
 
 
 def test_another_major_is_listed_and_never_imported(site):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections import Counter
@@ -61,10 +62,10 @@ class Plugin:
 class Registry:
     """Every installed plugin, with the reason for each one that is not active."""
 
-    def __init__(self, entry_points: Iterable[EntryPoint]) -> None:
+    def __init__(self, plugins: Iterable[Plugin]) -> None:
         self._manager = _new_manager()
         self._owners = {f"command name {name!r}": "the core" for name in CORE_COMMANDS}
-        self.plugins = sorted(map(_open, entry_points), key=_precedence)
+        self.plugins = sorted(plugins, key=_precedence)
         for plugin in self.active:
             self._admit(plugin)
 
@@ -158,10 +159,11 @@ def _offers(answers: list[Iterable[object]], kind: type[_Offer]) -> list[_Offer]
     return offers
 
 
-def _installed_entry_points() -> list[EntryPoint]:
+def _installed_plugins() -> list[Plugin]:
     import importlib_metadata  # slow to import, and `import ds_accel` does not need it
 
     found: dict[tuple[str, str, str, str], EntryPoint] = {}
+    unreadable = []
     for distribution in importlib_metadata.distributions():
         try:
             for entry in distribution.entry_points:
@@ -169,11 +171,15 @@ def _installed_entry_points() -> list[EntryPoint]:
                     # One package may be visible through several entries of sys.path.
                     key = str(distribution.name), entry.group, entry.name, entry.value
                     found.setdefault(key, entry)
-        except PLUGIN_FAULTS:
-            continue  # some package's metadata is unreadable; there is no plugin to name
+        except Exception as error:  # a malformed entry_points.txt, in any package at all
+            with contextlib.suppress(Exception):
+                if GROUP_PREFIX in (distribution.read_text("entry_points.txt") or ""):
+                    plugin = Plugin("?", str(distribution.name), str(distribution.version), "")
+                    plugin.exclude(f"its entry points are malformed: {describe(error)}")
+                    unreadable.append(plugin)
     current = {(package, name) for package, group, name, _ in found if group == GROUP}
-    return [
-        entry
+    return unreadable + [
+        _open(entry)
         for (package, group, name, _), entry in found.items()
         if group == GROUP or (package, name) not in current  # one package may serve two majors
     ]
@@ -181,4 +187,4 @@ def _installed_entry_points() -> list[EntryPoint]:
 
 @functools.cache
 def registry() -> Registry:
-    return Registry(_installed_entry_points())
+    return Registry(_installed_plugins())

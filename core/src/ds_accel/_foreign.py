@@ -8,11 +8,14 @@ from typing import Any
 
 from ds_accel.offers import Loader, Probe
 
-# Some vendor libraries call sys.exit() when they dislike the machine.
-PLUGIN_FAULTS = (Exception, SystemExit)
+# Some vendor libraries call sys.exit(), or panic, when they dislike the machine.
+PLUGIN_FAULTS = BaseException
 
 
 def describe(error: BaseException) -> str:
+    """A caught fault as one line. Ctrl-C is no fault, so it is raised again."""
+    if isinstance(error, KeyboardInterrupt):
+        raise error
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 

@@ -80,7 +80,7 @@ def unclaimed_device_notice() -> str | None:
         # Unlike is_available(), counting leaves a later fork usable.
         if torch.get_device_module(built_for.type).device_count() == 0:
             return None
-    except PLUGIN_FAULTS:
+    except Exception:
         return None
     return (
         f"torch sees a {built_for.type} device that no plugin claims; "

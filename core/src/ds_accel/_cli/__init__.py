@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 from collections.abc import Sequence
 
 from ds_accel import __version__
+from ds_accel._cli.listing import stdout_to_stderr
 from ds_accel._discovery import CORE_COMMANDS, registry
 from ds_accel._foreign import PLUGIN_FAULTS, describe, load
 from ds_accel.errors import DsAccelError
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         name: Command(name=name, help=summary, load=f"ds_accel._cli.{name}:main")
         for name, summary in CORE_COMMANDS.items()
     }
-    with contextlib.redirect_stdout(sys.stderr):  # a chatty plugin must not spoil --json
+    with stdout_to_stderr():  # a chatty plugin must not spoil --json
         commands.update({c.name: c for plugin in registry().active for c in plugin.commands})
 
     parser = argparse.ArgumentParser(prog="ds-accel", epilog=". ".join(registry().exclusions()))

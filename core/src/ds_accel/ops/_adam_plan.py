@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,14 @@ from torch import Tensor
 
 from ds_accel.ops._adam_contract import ADAM, AdamKernel, AdamTensors, KernelFactory
 from ds_accel.ops._adam_validation import validate
-from ds_accel.ops._layout import address_of, is_dense, layout_guard, lies_like
+from ds_accel.ops._layout import (
+    address_of,
+    any_freed,
+    is_dense,
+    layout_guard,
+    lies_like,
+    version_representatives,
+)
 
 
 @dataclass
@@ -33,17 +40,14 @@ class _Bucket:
 class AdamPlan:
     """Valid for as long as `fits` says so. Holds addresses but no tensors, so it pins no memory."""
 
-    def __init__(self, tensors: AdamTensors) -> None:
-        validate(tensors)
+    def __init__(self, tensors: AdamTensors, names: Sequence[str] = ()) -> None:
+        validate(tensors, names or [f"parameter {i}" for i in range(len(tensors.params))])
         self._generation = ADAM.generation
         self._lengths = list(map(len, tensors))
-        written = _written(tensors)
-        self._same_layout = layout_guard([*_shaped(tensors), *tensors.grads])
-        self._addresses = list(map(address_of, written))
-        self._null_grads = _null_count(tensors.grads)
-        # Views of one tensor share its version counter, so one of them can stand for all.
-        families = {id(t if t._base is None else t._base): i for i, t in enumerate(written)}
-        self._versioned = sorted({*range(len(tensors.params)), *families.values()})
+        self._same_layout = layout_guard([*tensors.params, *_shaped_state(tensors), *tensors.grads])
+        state = [*_shaped_state(tensors), *tensors.steps]
+        self._addresses = list(map(address_of, [*tensors.params, *state]))
+        self._versioned = version_representatives(state)
         self.empty = [i for i, param in enumerate(tensors.params) if param.numel() == 0]
 
         alike: dict[tuple[torch.device, torch.dtype, torch.dtype, bool], list[int]] = {}
@@ -59,44 +63,41 @@ class AdamPlan:
             self._buckets.append(_Bucket(indices, make_kernel, kernel))
 
     def fits(self, tensors: AdamTensors) -> bool:
+        shaped = [*tensors.params, *_shaped_state(tensors)]
         return (
             self._generation == ADAM.generation
             and list(map(len, tensors)) == self._lengths
-            and self._same_layout(*_shaped(tensors), *tensors.grads)
-            and list(map(address_of, _written(tensors))) == self._addresses
-            and _null_count(tensors.grads) == self._null_grads
+            and self._same_layout(*shaped, *tensors.grads)
+            and list(map(address_of, [*shaped, *tensors.steps])) == self._addresses
+            and not any_freed(tensors.grads)
         )
 
-    def mark_modified(self, tensors: AdamTensors) -> None:
+    def mark_modified(self, tensors: AdamTensors, idle: Set[int]) -> None:
         """Tell autograd, which cannot see writes through raw pointers."""
-        written = _written(tensors)
-        torch.autograd.graph.increment_version([written[index] for index in self._versioned])
+        state = [*_shaped_state(tensors), *tensors.steps]
+        params = (
+            [p for i, p in enumerate(tensors.params) if i not in idle] if idle else tensors.params
+        )
+        torch.autograd.graph.increment_version([*params, *(state[i] for i in self._versioned)])
 
-    def launches(self, tensors: AdamTensors) -> list[Launch]:
+    def launches(self, tensors: AdamTensors, idle: Set[int]) -> list[Launch]:
+        """The work for one step, leaving out the parameters at the `idle` positions."""
         launches = []
         for bucket in self._buckets:
-            batch = _pick(tensors, bucket.indices)
+            indices = [i for i in bucket.indices if i not in idle] if idle else bucket.indices
+            if not indices:
+                continue
+            batch, copy_back = _pick(tensors, indices), list[tuple[Tensor, Tensor]]()
             if bucket.kernel is None:
                 batch, copy_back = _stage(batch)
-                launches.append(Launch(bucket.make_kernel(batch), batch, copy_back))
-            else:
-                launches.append(Launch(bucket.kernel, batch))
+            whole = bucket.kernel if len(indices) == len(bucket.indices) else None
+            launches.append(Launch(whole or bucket.make_kernel(batch), batch, copy_back))
         return launches
 
 
-def _shaped(tensors: AdamTensors) -> list[Tensor]:
+def _shaped_state(tensors: AdamTensors) -> list[Tensor]:
     masters = [master for master in tensors.masters if master is not None]
-    moments = [*tensors.exp_avgs, *tensors.exp_avg_sqs, *tensors.max_exp_avg_sqs]
-    return [*tensors.params, *moments, *masters]
-
-
-def _written(tensors: AdamTensors) -> list[Tensor]:
-    return [*_shaped(tensors), *tensors.steps]
-
-
-def _null_count(grads: Sequence[Tensor]) -> int:
-    """Gradients may move from step to step, but one whose memory was freed has no address."""
-    return list(map(address_of, grads)).count(0)
+    return [*tensors.exp_avgs, *tensors.exp_avg_sqs, *tensors.max_exp_avg_sqs, *masters]
 
 
 def _is_direct(tensors: AdamTensors, index: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class PlannedGroup(NamedTuple):
     plan: AdamPlan
     tensors: AdamTensors
     config: AdamConfig
+    idle: Set[int] = frozenset()  # positions of parameters that have no gradient this time
 
 
 def adam(
@@ -66,9 +67,9 @@ def run_step(
     check_max_grad_norm(max_grad_norm)
     if grad_scale is not None and (not isinstance(grad_scale, Tensor) or grad_scale.numel() != 1):
         raise ValueError(f"grad_scale must be a tensor with one element, not {grad_scale!r}")
-    launches = [group.plan.launches(group.tensors) for group in groups]
+    launches = [group.plan.launches(group.tensors, group.idle) for group in groups]
     for group in groups:
-        group.plan.mark_modified(group.tensors)  # now, while the tensors' headers are in cache
+        group.plan.mark_modified(group.tensors, group.idle)  # while their headers are in cache
     outcome = factor = None
     if max_grad_norm is not None or grad_scale is not None or found_inf is not None:
         squares = (sum_squares or local_sum_squares)(launches)
@@ -81,7 +82,7 @@ def run_step(
             launch.kernel.update(launch.batch, group.config, local_factor)
             for tensor, staged in launch.copy_back:
                 tensor.copy_(staged)
-        for index in group.plan.empty:
+        for index in set(group.plan.empty) - group.idle:
             step = group.tensors.steps[index]
             step.add_(1 if outcome is None else ~outcome.skipped.to(step.device))
     return outcome

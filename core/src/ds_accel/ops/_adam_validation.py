@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,19 +14,21 @@ _REAL = (torch.float32, torch.float64, *HALF_DTYPES)
 _COMPLEX = (torch.complex64, torch.complex128)
 
 
-def validate(tensors: AdamTensors) -> None:
+def validate(tensors: AdamTensors, names: Sequence[str]) -> None:
     count = len(tensors.params)
     for name, column in zip(tensors._fields, tensors, strict=True):
         if len(column) != count and (len(column) or name not in tensors._field_defaults):
             raise ValueError(f"there are {count} params but {len(column)} {name}")
-    written = [named for index in range(count) for named in _validate_entry(tensors, index)]
+    written = [
+        named for index in range(count) for named in _validate_entry(tensors, index, names[index])
+    ]
     for tensor, what in written:
         check_writable(tensor, what)
+    check_disjoint(zip(tensors.params, names, strict=True))  # first, as the likeliest cause
     check_disjoint(written)
 
 
-def validate_parameter(param: Tensor, grad: Tensor, index: int) -> None:
-    what = f"parameter {index}"
+def validate_parameter(param: Tensor, grad: Tensor, what: str) -> None:
     check_plain(param, what)
     if param.dtype not in _REAL + _COMPLEX:
         raise TypeError(f"{what} is {param.dtype}, which Adam does not support")
@@ -33,9 +37,9 @@ def validate_parameter(param: Tensor, grad: Tensor, index: int) -> None:
     _expect(grad, f"the gradient of {what}", param.shape, param.device, grad_dtypes)
 
 
-def _validate_entry(tensors: AdamTensors, index: int) -> list[tuple[Tensor, str]]:
-    param, what = tensors.params[index], f"parameter {index}"
-    validate_parameter(param, tensors.grads[index], index)
+def _validate_entry(tensors: AdamTensors, index: int, what: str) -> list[tuple[Tensor, str]]:
+    param = tensors.params[index]
+    validate_parameter(param, tensors.grads[index], what)
     state = {"exp_avg": tensors.exp_avgs[index], "exp_avg_sq": tensors.exp_avg_sqs[index]}
     if tensors.max_exp_avg_sqs:
         state["max_exp_avg_sq"] = tensors.max_exp_avg_sqs[index]

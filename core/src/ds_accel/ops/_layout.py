@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -39,15 +38,53 @@ def check_writable(tensor: Tensor, what: str) -> None:
 
 
 def check_disjoint(named: Iterable[tuple[Tensor, str]]) -> None:
-    """Raise if two dense tensors overlap. (Strided ones may interleave, which is harmless.)"""
-    spans = sorted(
-        (str(tensor.device), tensor.data_ptr(), tensor.nbytes, what)
-        for tensor, what in named
-        if tensor.numel() and is_dense(tensor)
+    """Raise if two tensors have an element in common. Strided ones may interleave."""
+    entries = sorted(
+        ((str(t.device), t.data_ptr(), t, what) for t, what in named if t.numel()),
+        key=lambda entry: entry[:2],
     )
-    for (device, start, size, first), (other, begin, _, second) in pairwise(spans):
-        if device == other and begin < start + size:
-            raise ValueError(f"{first} and {second} share memory; list each tensor once")
+    reaching: list[tuple[str, int, Tensor, str]] = []
+    for device, start, tensor, what in entries:
+        reaching = [entry for entry in reaching if entry[0] == device and entry[1] > start]
+        for _, _, earlier, name in reaching:
+            if _overlap(earlier, tensor):
+                raise ValueError(
+                    f"{name} and {what} share memory; list each tensor once, "
+                    "and tie weights by using one Parameter in both places"
+                )
+        reaching.append((device, start + _span(tensor) * tensor.element_size(), tensor, what))
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """For tensors of which the second starts within the reach of the first."""
+    offset, misaligned = divmod(second.data_ptr() - first.data_ptr(), first.element_size())
+    if is_dense(first) or misaligned or first.element_size() != second.element_size():
+        return True
+    taken = torch.zeros(max(_span(first), offset + _span(second)), dtype=torch.bool, device="cpu")
+    taken.as_strided(first.shape, first.stride()).fill_(True)
+    return bool(taken.as_strided(second.shape, second.stride(), offset).any())
+
+
+def any_freed(tensors: Sequence[Tensor]) -> bool:
+    # Once its storage is freed, a view's address is just its offset, so high ones need no look.
+    if min(map(address_of, tensors), default=0) > 2**40:
+        return False
+    return any(
+        tensor.numel() and not tensor._is_zerotensor() and not tensor.untyped_storage().nbytes()
+        for tensor in tensors
+        if address_of(tensor) <= 2**40
+    )
+
+
+def version_representatives(tensors: Sequence[Tensor]) -> list[int]:
+    """Positions whose version counters, between them, are those of all the tensors."""
+    tracked = [i for i, tensor in enumerate(tensors) if not tensor.is_inference()]
+    if not tracked:
+        return []
+    before = [tensors[i]._version for i in tracked]
+    torch.autograd.graph.increment_version(tensors[tracked[0]])  # to see which move with it
+    unmoved = (i for i, was in zip(tracked, before, strict=True) if tensors[i]._version == was)
+    return [tracked[0], *unmoved]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from itertools import repeat
-from types import NoneType
 from typing import Any
 
 import torch
@@ -13,11 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
-from ds_accel.ops._adam_contract import AdamConfig
-from ds_accel.ops._adam_plan import AdamPlan
-from ds_accel.ops._adam_step import AdamOutcome, PlannedGroup, check_max_grad_norm, run_step
-from ds_accel.ops._adam_validation import validate_parameter
+from ds_accel.ops._adam_step import AdamOutcome, check_max_grad_norm, run_step
 from ds_accel.optim import _state
+from ds_accel.optim._planner import Planner, config_of
 
 # torch wraps these two in a decorator that imports its compiler, which takes seconds.
 _add_param_group = inspect.unwrap(Optimizer.add_param_group)
@@ -34,7 +30,6 @@ class FusedAdam(torch.optim.Adam):
     """
 
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us
-    _plans: dict[int, AdamPlan]
     _outcome: AdamOutcome | None
 
     def __init__(
@@ -85,7 +80,7 @@ class FusedAdam(torch.optim.Adam):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            _config({**self.defaults, **param_group})
+            config_of({**self.defaults, **param_group})
         _add_param_group(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -101,53 +96,20 @@ class FusedAdam(torch.optim.Adam):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            fresh_state: dict[Tensor, _state.State] = {}
-            groups = {
-                index: self._plan(index, group, fresh_state)
-                for index, group in enumerate(self.param_groups)
-            }
-            # Every group is valid, so from here on things may change.
-            self._plans = {index: group.plan for index, group in groups.items()}
-            for param, state in fresh_state.items():
-                self.state[param].clear()
-                self.state[param].update(state)
-            self._outcome = run_step(
-                list(groups.values()),
-                self.max_grad_norm,
-                getattr(self, "grad_scale", None),
-                getattr(self, "found_inf", None),
-            )
-        return loss
-
-    def _plan(
-        self, index: int, group: dict[str, Any], fresh_state: dict[Tensor, _state.State]
-    ) -> PlannedGroup:
-        config = _config(group)
-        params = group["params"]
-        grads = [param.grad for param in params]
-        if NoneType in map(type, grads):
-            params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
-            grads = [grad for grad in grads if grad is not None]
-        states = list(map(self.state.get, params, repeat({})))
-        plan = self._plans.get(index)
         try:
-            tensors = _state.gather(params, grads, states, group["amsgrad"])
-            if plan is not None and plan.fits(tensors):
-                return PlannedGroup(plan, tensors, config)
-        except KeyError:
-            pass  # a parameter's first step
-
-        fresh = {}
-        for position, param in enumerate(group["params"]):
-            if param.grad is not None:
-                validate_parameter(param, param.grad, position)
-                fresh[param] = _state.completed(param, self.state.get(param, {}), group["amsgrad"])
-        _state.pack(fresh, self.state)
-        fresh_state.update(fresh)
-        states = [fresh[param] for param in params]
-        tensors = _state.gather(params, grads, states, group["amsgrad"])
-        return PlannedGroup(AdamPlan(tensors), tensors, config)
+            with torch.no_grad():
+                self._outcome = run_step(
+                    self._planner.plan(self.param_groups, self.state),
+                    self.max_grad_norm,
+                    getattr(self, "grad_scale", None),
+                    getattr(self, "found_inf", None),
+                )
+        except BaseException:
+            # GradScaler clears these only on success, and would multiply its next scale by this.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
+        return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load our state or torch's. Bad state raises before anything changes."""
@@ -161,16 +123,17 @@ class FusedAdam(torch.optim.Adam):
             if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
                 return saved  # torch raises, naming the mismatch
             for theirs, group in zip(groups, self.param_groups, strict=True):
-                _config(theirs)
+                config_of(theirs)
                 for key, param in zip(theirs["params"], group["params"], strict=True):
                     if key in remaining:
                         current = self.state.get(param, {})
                         what = f"parameter {key}"
                         ours[param] = _state.loaded(param, remaining.pop(key), current, what)
-            _state.pack(ours, self.state)
+            _state.share_version_counter(ours, self.state)
             return {**saved, "state": remaining}
 
         with (
+            torch.inference_mode(False),  # state made in that mode could not be updated
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(
                 lambda _: self.state.update(ours), prepend=True
@@ -186,7 +149,7 @@ class FusedAdam(torch.optim.Adam):
         self._forget_steps()
 
     def _forget_steps(self) -> None:
-        self._plans = {}
+        self._planner = Planner()
         self._outcome = None
 
 
@@ -224,26 +187,3 @@ class FusedAdamW(FusedAdam, torch.optim.AdamW):
             decoupled_weight_decay=True,
             max_grad_norm=max_grad_norm,
         )
-
-
-def _config(group: dict[str, Any]) -> AdamConfig:
-    if group.get("differentiable"):
-        raise ValueError("a fused step is not differentiable; use torch.optim.Adam for that")
-    if group.get("max_grad_norm") is not None:
-        raise ValueError("max_grad_norm spans all groups: give it to the optimizer, not to a group")
-    missing = [key for key in ("lr", "betas", "eps", "weight_decay") if key not in group]
-    if missing:
-        raise ValueError(f"the parameter group has no {', '.join(missing)}; is it Adam's?")
-    lr = group["lr"]
-    if not isinstance(lr, Tensor) or (lr.is_cpu and lr.numel() == 1):
-        lr = float(lr)
-    beta1, beta2 = group["betas"]
-    return AdamConfig(
-        lr=lr,
-        beta1=float(beta1),
-        beta2=float(beta2),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        decoupled=bool(group.get("decoupled_weight_decay")),
-        maximize=bool(group.get("maximize")),
-    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -17,8 +16,6 @@ State = dict[str, Any]
 MASTER = "master"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LIKE_PARAM = (*_MOMENTS, "max_exp_avg_sq", MASTER)
-_SMALL = 2**16
-_ALIGNMENT = 16  # elements: a cache line
 
 
 def gather(
@@ -80,24 +77,21 @@ def loaded(param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], 
     return result
 
 
-def pack(fresh: Mapping[Tensor, State], current: Mapping[Tensor, State]) -> None:
-    """Move the small tensors that `fresh` adds to `current` into shared slabs.
+def share_version_counter(fresh: Mapping[Tensor, State], current: Mapping[Tensor, State]) -> None:
+    """Give the tensors that `fresh` adds to `current` one version counter between them.
 
-    Scattered over the heap, checking their headers at each step costs more than updating them.
+    A step then bumps one counter rather than three for each parameter, which for small tensors
+    is an eighth of its time. Memory stays unshared, so saving and freeing work as usual.
     """
-    alike: dict[tuple[str, torch.device, torch.dtype], list[State]] = {}
+    roots: dict[torch.device, Tensor] = {}
     for param, state in fresh.items():
         for key in ("step", *_LIKE_PARAM):
             value = state.get(key)
-            is_new = type(value) is Tensor and value is not current.get(param, {}).get(key)
-            if is_new and state[key].numel() <= _SMALL and state[key].is_contiguous():
-                alike.setdefault((key, state[key].device, state[key].dtype), []).append(state)
-    for (key, device, dtype), states in alike.items():
-        sizes = [-(-state[key].numel() // _ALIGNMENT) * _ALIGNMENT for state in states]
-        slab = torch.zeros(sum(sizes), dtype=dtype, device=device)
-        for state, start in zip(states, accumulate(sizes, initial=0), strict=False):
-            value = state[key]
-            state[key] = slab.as_strided(value.shape, value.stride(), start).copy_(value)
+            if type(value) is Tensor and not value.is_inference():
+                root = roots.setdefault(value.device, value)
+                if value is not current.get(param, {}).get(key):
+                    state[key] = root.detach()
+                    state[key].data = value
 
 
 def _step_on(device: torch.device, step: Any) -> Tensor:

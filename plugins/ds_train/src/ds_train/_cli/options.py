@@ -15,7 +15,7 @@ def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[
                 return kind(text)
         except ValueError:
             pass
-        wanted = f"a whole number of at least {low}" if kind is int else "a positive number"
+        wanted = f"a whole number of at least {low}" if kind is int else "a positive, finite number"
         limit = f" and below {high}" if high < math.inf else ""
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}{limit}")
 
