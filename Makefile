@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PACKAGES := core $(wildcard plugins/*)
 NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
 
-.PHONY: demo test lint bench install clean
+.PHONY: demo test soak lint bench install clean
 
 demo: install
 	$(BIN)/ds-accel plugins
@@ -16,6 +16,9 @@ demo: install
 test: install $(VENV)/.test
 	$(BIN)/python -m pytest
 
+soak: install $(VENV)/.test
+	$(BIN)/python -m pytest -m soak
+
 lint: install $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +27,7 @@ lint: install $(VENV)/.test
 
 bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/adam.py
+	$(BIN)/python benchmarks/all_reduce.py
 
 install: $(VENV)/.packages
 

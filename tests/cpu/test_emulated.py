@@ -11,6 +11,7 @@ from ds_cpu import _library
 from ds_cpu._adam import Batch, pack_config
 from ds_cpu._native import DTYPE_CODES
 from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads
+from support.collectives import OPS, inputs, reduced
 from support.emulation import Emulated
 from support.processes import require_programs
 
@@ -65,3 +66,14 @@ def test_older_processors_get_only_what_they_can_run(tmp_path, processor, best, 
     machine = Emulated(tmp_path, "cc", ["qemu-x86_64", "-cpu", processor], _library.PATH)
     assert machine.call(refused, "ds_abi", check=False) == 3
     check_adam(machine, best, torch.float16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [2, 3])
+def test_reductions_on_arm(arm, dtype, size):
+    rows = inputs(size, 1037, dtype)
+    sources = arm.table([arm.place(row) for row in rows])
+    for code, op in enumerate(OPS):
+        output = arm.place(torch.zeros_like(rows[0]))
+        arm.call("neon", "reduce", output, sources, size, DTYPE_CODES[dtype], code, len(output))
+        assert_identical(output, reduced(rows, op))

@@ -21,7 +21,16 @@ class Emulated:
             )
             spec.loader.exec_module(hook := importlib.util.module_from_spec(spec))
             hook.build_library([compiler], self.library)
-        run([compiler, ROOT / "tests/fixtures/call_library.c", "-ldl", "-o", folder / "call"])
+        run(
+            [
+                compiler,
+                f"-I{ROOT}/plugins/ds_cpu/csrc",
+                ROOT / "tests/fixtures/call_library.c",
+                "-ldl",
+                "-o",
+                folder / "call",
+            ]
+        )
         self.command = [*emulator, folder / "call", self.library, folder / "arena"]
         self.arena = torch.from_file(str(folder / "arena"), True, 2**23, dtype=torch.uint8)
         self.clear()

@@ -1,5 +1,8 @@
 """The process group that torch.distributed drives."""
 
+# torch's stubs list overloads that it never calls on a subclass.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import itertools
@@ -66,7 +69,7 @@ class ShmProcessGroup(ProcessGroup):
 
     # Through shared memory
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = _SUM) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = _SUM) -> Any:
         tensors = _listed(tensors)
         op = op if opts is None else getattr(opts, "reduceOp", opts)
         return self._run([self._all_reduce(_only(tensors), op)], tensors, opts)
@@ -74,13 +77,13 @@ class ShmProcessGroup(ProcessGroup):
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         return self._run([self._all_reduce(t, _op(opts)) for t in tensors], tensors, opts)
 
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Any:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Any:
         tensors, root = _listed(tensors), getattr(opts, "rootRank", opts)
         self._check_root(root)
         staging.check(tensors, written=root != self._transport.rank)
         return self._run([staging.broadcast(self._transport, _only(tensors), root)], tensors, opts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
         return self._run([self._all_gather(outputs[0], _only(inputs))], outputs[0], opts)
@@ -98,7 +101,7 @@ class ShmProcessGroup(ProcessGroup):
         steps = [self._all_gather([o], i) for o, i in zip(outputs, inputs, strict=True)]
         return self._run(steps, outputs, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if isinstance(outputs, Tensor):
             outputs, inputs = [outputs], [inputs]
         return self._run(
@@ -116,7 +119,7 @@ class ShmProcessGroup(ProcessGroup):
         ]
         return self._run(steps, outputs, opts)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return self._run([self._transport.agree(Call(calls.code_of(calls.AGREE), 0))], [], opts)
 
     # The same, as torch before 2.13 names them
@@ -127,18 +130,18 @@ class ShmProcessGroup(ProcessGroup):
 
     # Through gloo, but in turn with the rest and once the ranks are known to agree
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any) -> Any:
         self._check_root(opts.rootRank)
         call = _call("reduce", _only(tensors), calls.op_name(opts.reduceOp), opts.rootRank)
         return self._run([self._by_gloo(call, lambda g: g.reduce(tensors, opts))], tensors, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         self._check_root(opts.rootRank)
         call = _call("gather", _only(inputs), root=opts.rootRank)
         steps = self._by_gloo(call, lambda gloo: gloo.gather(outputs, inputs, opts))
         return self._run([steps], outputs[0] if outputs else [], opts)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         self._check_root(opts.rootRank)
         call = _call("scatter", _only(outputs), root=opts.rootRank)
         steps = self._by_gloo(call, lambda gloo: gloo.scatter(outputs, inputs, opts))
@@ -149,9 +152,9 @@ class ShmProcessGroup(ProcessGroup):
         steps = self._by_gloo(call, lambda g: g.alltoall_base(output, source, *splits_and_opts))
         return self._run([steps], [output], splits_and_opts[-1])
 
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
         call = _call("all_to_all", inputs[0])._replace(length=0)
         steps = self._by_gloo(call, lambda gloo: gloo.alltoall(outputs, inputs, opts))
         return self._run([steps], outputs, opts)

@@ -20,6 +20,7 @@ from ds_cpu._shm.transport import Transport
 
 AllReduce = Callable[[Tensor, Any], None]
 
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _SIZES = 256
 _LAYOUTS_PER_SIZE = 4
 
@@ -47,9 +48,7 @@ def with_shortcut(general: AllReduce, transport: Transport, sequencer: Sequencer
         if mailbox and _is_plain(tensor) and calls.has_kernel(tensor.dtype, name):
             if len(known) >= _SIZES:
                 known.clear()
-            guard = torch._C._dynamo.guards.TensorGuards(
-                tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None
-            )
+            guard = _TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             code = calls.code_of(calls.ALL_REDUCE, tensor.dtype, name)
             arguments = (ctypes.c_int64 * 4)(mailbox.handle, code, tensor.numel())
             others = known.get(tensor.numel(), [])[: _LAYOUTS_PER_SIZE - 1]
