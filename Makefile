@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/ds-accel plugins
 	$(BIN)/ds-accel devices
 	$(BIN)/ds-accel ops
-	$(BIN)/ds-accel train
+	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel train --ranks 2 --stage 2 --dtype bf16
 
 test: install $(VENV)/.test
 	$(BIN)/python -m pytest
@@ -28,6 +28,8 @@ lint: install $(VENV)/.test
 bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/memory.py
 
 install: $(VENV)/.packages
 

@@ -11,10 +11,9 @@ import socket
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from harness import prepare_deepspeed, race, ratio_to_best_peer
+from harness import prepare_deepspeed, race, ratio_to_best_peer, remove_leftovers
 
 KIB = 1024
 SIZES = [4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB**2, 4 * KIB**2, 16 * KIB**2]
@@ -33,8 +32,7 @@ def start_ranks(ranks: int) -> None:
     try:
         subprocess.run(["mpiexec", "-n", str(ranks), sys.executable, *sys.argv], check=True)
     finally:
-        for leftover in Path("/dev/shm").glob(f"deepspeed_*_{port}_*"):
-            leftover.unlink()
+        remove_leftovers(port)
 
 
 def measure(options: argparse.Namespace) -> None:

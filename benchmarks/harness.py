@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -40,3 +41,15 @@ def prepare_deepspeed() -> None:
     """DeepSpeed compiles at first use, with the ninja that sits beside this Python."""
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
+def remove_leftovers(port: str) -> None:
+    """DeepSpeed leaves its shared memory behind, named after the job's port."""
+    for leftover in Path("/dev/shm").glob(f"deepspeed_*_{port}_*"):
+        leftover.unlink(missing_ok=True)
+
+
+def launch_self(ranks: int, **environment: str) -> None:
+    """Run this script again, with its arguments, on CPU ranks."""
+    command = [sys.executable, "-m", "ds_accel", "launch", "-n", str(ranks), *sys.argv]
+    subprocess.run(command, env={**os.environ, "DS_ACCEL_DEVICE": "cpu", **environment}, check=True)

@@ -1,10 +1,12 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
 from ds_accel import ops
+from ds_cpu import _overrides
 from ds_cpu._library import runnable_variants
 from support.plugins import Site, forget_plugins
 
@@ -18,8 +20,13 @@ NATIVE_KERNELS = [f"cpu-{variant}" for variant in runnable_variants()]
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _same_start():
+    """Seeds each test, and undoes what prepare() and `ds-accel train` set for the process."""
     torch.manual_seed(0)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        yield
+    for wrappers in list(_overrides._active):
+        _overrides.switch(wrappers, False)
 
 
 @pytest.fixture(params=[*NATIVE_KERNELS, "reference"])

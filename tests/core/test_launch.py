@@ -61,7 +61,8 @@ def test_each_rank_opens_its_own_device(site, monkeypatch):
             def set_device(self, index): self.chosen = index
         @hookimpl
         def ds_devices():
-            return [DeviceOffer(name="cards", device_type="meta", probe=Probe.ready, load=lambda: Cards)]
+            return [DeviceOffer(name="cards", device_type="meta", probe=Probe.ready,
+                                load=lambda: Cards)]
     """
     site.install("cards", source)
     monkeypatch.setenv("DS_ACCEL_DEVICE_INDEX", "4")

@@ -75,7 +75,7 @@ def run_ranks(
 
 def _host(ranks, isolate, env, job):
     os.setsid()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", **{"DS_ACCEL_DEVICE": "cpu", **env})
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "DS_ACCEL_DEVICE": "cpu", **env})
     if isolate:
         libc, user, processes, mounts = ctypes.CDLL(None), 0x10000000, 0x20000000, 0x20000
         uid, gid = os.getuid(), os.getgid()

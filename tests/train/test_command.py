@@ -5,7 +5,9 @@ import pytest
 from ds_accel import DsAccelError
 from ds_accel._cli import main
 from ds_cpu._library import best_variant
+from ds_train._cli import loop
 from ds_train._cli.text import read_text
+from support.processes import ROOT, run_cli
 
 SMALL = ["train", "--device", "cpu", "--width", "32", "--layers", "1", "--context", "16"]
 
@@ -50,8 +52,40 @@ def test_a_folder_is_not_text(tmp_path):
         read_text(tmp_path)
 
 
-@pytest.mark.parametrize("arguments", ["--steps 0", "--lr nan", "--lr -1", "--heads 5", "--seed x"])
+@pytest.mark.parametrize("arguments", ["--steps 0", "--lr nan", "--lr -1", "--heads 5", "--batch-size 2 --accumulate 3", "--plot a.txt", "--seed x"])
 def test_bad_arguments_are_named(capsys, arguments):
     with pytest.raises(SystemExit):
         main([*SMALL, *arguments.split()])
     assert arguments.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_save_then_resume_on_other_ranks_with_a_plot(tmp_path, capsys, monkeypatch):
+    job = [*SMALL, "--steps", "20", "--eval-every", "10", "--batch-size", "7", "--json"]
+    assert main(job) == 0
+    straight = json.loads(capsys.readouterr().out)["held_out_loss"]
+
+    def interrupt(run, step, real=loop._Run._step):
+        if step == 13:
+            raise KeyboardInterrupt
+        real(run, step)
+
+    monkeypatch.setattr(loop._Run, "_step", interrupt)
+    saving = ["--save", str(tmp_path / "run"), "--save-every", "10"]
+    assert main([*job, *saving]) == 130
+    with pytest.raises(SystemExit):
+        main([*job, *saving])
+    assert main([*job, "--resume", saving[1], "--seed", "1"]) == 1
+    assert "made with --seed 0" in capsys.readouterr().err
+
+    changes = "--ranks 2 --stage 3 --offload --accumulate 2".split()
+    done = run_cli(*job, *saving, *changes, "--resume", saving[1], "--plot", tmp_path / "loss.png")
+    assert json.loads(done.stdout)["held_out_loss"] == pytest.approx(straight, abs=1e-4)
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.soak
+def test_the_fine_tuning_example():
+    script = ROOT / "examples/finetune_gpt2.py"
+    output = run_cli("launch", "-n", 2, script, "--steps", 8, DS_ACCEL_DEVICE="cpu").stdout
+    before, after = (float(line.split()[-1]) for line in output.splitlines() if "held-out" in line)
+    assert after < before - 0.2

@@ -224,6 +224,17 @@ class Accelerator:
         """Floating types that the hardware computes in, rather than emulates."""
         return [torch.float32]
 
+    def fast_bf16(self, enabled: bool = True) -> bool:
+        """Switch the plugin's stand-in for missing bf16 hardware on or off, for the whole process.
+
+        Returns whether it is now on. It stays off where the device needs none or has none.
+        """
+        return False
+
+    def fast_fp32(self, enabled: bool = True) -> bool:
+        """As `fast_bf16`, for fp32 products that the plugin can do faster at full precision."""
+        return False
+
     # Graphs
 
     def supports_graphs(self) -> bool:

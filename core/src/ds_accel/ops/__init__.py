@@ -1,7 +1,7 @@
 """Ops: one contract each, served by the best kernel for the tensors' device."""
 
 from ds_accel._dispatch import pin, selected_kernel
-from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors
+from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors, KernelFactory
 from ds_accel.ops._adam_step import AdamOutcome, adam
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "AdamKernel",
     "AdamOutcome",
     "AdamTensors",
+    "KernelFactory",
     "adam",
     "pin",
     "selected_kernel",

@@ -117,5 +117,7 @@ def current_weight(param: Tensor, master: Tensor | None) -> Tensor:
 
 
 KernelFactory = Callable[[AdamTensors], AdamKernel]
+Offload = Callable[[KernelFactory, AdamTensors], AdamKernel]
+"""Builds a kernel for a batch whose state is on the host, given the host's own kernel."""
 
 ADAM: Op[KernelFactory] = Op("adam", AdamKernel, dtype_count=2)

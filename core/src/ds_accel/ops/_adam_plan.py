@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import ADAM, AdamKernel, AdamTensors, KernelFactory
+from ds_accel.ops._adam_contract import ADAM, AdamKernel, AdamTensors, KernelFactory, Offload
 from ds_accel.ops._adam_validation import validate
 from ds_accel.ops._layout import (
     address_of,
@@ -27,12 +28,14 @@ class Launch:
 
     kernel: AdamKernel
     batch: AdamTensors
-    copy_back: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    tag: Any
+    copy_back: list[tuple[Tensor, Tensor]]
 
 
 @dataclass
 class _Bucket:
     indices: list[int]
+    tag: Any
     make_kernel: KernelFactory
     kernel: AdamKernel | None  # None where tensors are staged, since copies move at every step
 
@@ -40,8 +43,18 @@ class _Bucket:
 class AdamPlan:
     """Valid for as long as `fits` says so. Holds addresses but no tensors, so it pins no memory."""
 
-    def __init__(self, tensors: AdamTensors, names: Sequence[str] = ()) -> None:
-        validate(tensors, names or [f"parameter {i}" for i in range(len(tensors.params))])
+    def __init__(
+        self,
+        tensors: AdamTensors,
+        names: Sequence[str] = (),
+        tags: Sequence[Any] = (),
+        offload: Offload | None = None,
+    ) -> None:
+        """`names` are for errors. Parameters with different `tags` never share a launch."""
+        count = len(tensors.params)
+        validate(tensors, names or [f"parameter {i}" for i in range(count)], offload is not None)
+        tags = tags or [()] * count
+        self.tags = {tag: param.device for tag, param in zip(tags, tensors.params, strict=True)}
         self._generation = ADAM.generation
         self._lengths = list(map(len, tensors))
         self._same_layout = layout_guard([*tensors.params, *_shaped_state(tensors), *tensors.grads])
@@ -50,17 +63,20 @@ class AdamPlan:
         self._versioned = version_representatives(state)
         self.empty = [i for i, param in enumerate(tensors.params) if param.numel() == 0]
 
-        alike: dict[tuple[torch.device, torch.dtype, torch.dtype, bool], list[int]] = {}
+        alike: dict[tuple[torch.device, torch.dtype, torch.dtype, bool, Any], list[int]] = {}
         for index, (param, grad) in enumerate(zip(tensors.params, tensors.grads, strict=True)):
             if param.numel():
                 direct = _is_direct(tensors, index)
-                key = param.device, param.dtype.to_real(), grad.dtype.to_real(), direct
+                key = param.device, param.dtype.to_real(), grad.dtype.to_real(), direct, tags[index]
                 alike.setdefault(key, []).append(index)
         self._buckets = []
-        for (device, param_dtype, grad_dtype, direct), indices in alike.items():
-            _, make_kernel = ADAM.select(device, param_dtype, grad_dtype)
+        for (device, param_dtype, grad_dtype, direct, tag), indices in alike.items():
+            home = torch.device("cpu") if offload else device
+            _, make_kernel = ADAM.select(home, param_dtype, grad_dtype)
+            if offload:
+                make_kernel = functools.partial(offload, make_kernel)
             kernel = make_kernel(_pick(tensors, indices)) if direct else None
-            self._buckets.append(_Bucket(indices, make_kernel, kernel))
+            self._buckets.append(_Bucket(indices, tag, make_kernel, kernel))
 
     def fits(self, tensors: AdamTensors) -> bool:
         shaped = [*tensors.params, *_shaped_state(tensors)]
@@ -91,7 +107,9 @@ class AdamPlan:
             if bucket.kernel is None:
                 batch, copy_back = _stage(batch)
             whole = bucket.kernel if len(indices) == len(bucket.indices) else None
-            launches.append(Launch(whole or bucket.make_kernel(batch), batch, copy_back))
+            launches.append(
+                Launch(whole or bucket.make_kernel(batch), batch, bucket.tag, copy_back)
+            )
         return launches
 
 

@@ -57,12 +57,16 @@ def check_max_grad_norm(value: object) -> None:
         raise ValueError(f"max_grad_norm must be a positive number or None, not {value!r}")
 
 
+def _sum_squares(launches: list[Launch]) -> Tensor:
+    return add_up([launch.kernel.sum_squares(launch.batch) for launch in launches])
+
+
 def run_step(
     groups: Sequence[PlannedGroup],
     max_grad_norm: float | None,
     grad_scale: Tensor | None,
     found_inf: Tensor | None = None,
-    sum_squares: Callable[[list[list[Launch]]], Tensor] | None = None,
+    sum_squares: Callable[[list[Launch]], Tensor] = _sum_squares,
 ) -> AdamOutcome | None:
     check_max_grad_norm(max_grad_norm)
     if grad_scale is not None and (not isinstance(grad_scale, Tensor) or grad_scale.numel() != 1):
@@ -72,7 +76,7 @@ def run_step(
         group.plan.mark_modified(group.tensors, group.idle)  # while their headers are in cache
     outcome = factor = None
     if max_grad_norm is not None or grad_scale is not None or found_inf is not None:
-        squares = (sum_squares or local_sum_squares)(launches)
+        squares = sum_squares([launch for its_launches in launches for launch in its_launches])
         outcome, factor = _judge_gradients(squares, max_grad_norm, grad_scale, found_inf)
 
     for group, its_launches in zip(groups, launches, strict=True):
@@ -88,8 +92,7 @@ def run_step(
     return outcome
 
 
-def local_sum_squares(launches: list[list[Launch]]) -> Tensor:
-    parts = [launch.kernel.sum_squares(launch.batch) for group in launches for launch in group]
+def add_up(parts: Sequence[Tensor]) -> Tensor:
     if not parts:
         return torch.zeros((), dtype=torch.float64, device="cpu")
     total = parts[0]

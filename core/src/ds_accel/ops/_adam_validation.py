@@ -14,13 +14,15 @@ _REAL = (torch.float32, torch.float64, *HALF_DTYPES)
 _COMPLEX = (torch.complex64, torch.complex128)
 
 
-def validate(tensors: AdamTensors, names: Sequence[str]) -> None:
+def validate(tensors: AdamTensors, names: Sequence[str], host_state: bool) -> None:
     count = len(tensors.params)
     for name, column in zip(tensors._fields, tensors, strict=True):
         if len(column) != count and (len(column) or name not in tensors._field_defaults):
             raise ValueError(f"there are {count} params but {len(column)} {name}")
     written = [
-        named for index in range(count) for named in _validate_entry(tensors, index, names[index])
+        named
+        for index in range(count)
+        for named in _validate_entry(tensors, index, names[index], host_state)
     ]
     for tensor, what in written:
         check_writable(tensor, what)
@@ -37,7 +39,9 @@ def validate_parameter(param: Tensor, grad: Tensor, what: str) -> None:
     _expect(grad, f"the gradient of {what}", param.shape, param.device, grad_dtypes)
 
 
-def _validate_entry(tensors: AdamTensors, index: int, what: str) -> list[tuple[Tensor, str]]:
+def _validate_entry(
+    tensors: AdamTensors, index: int, what: str, host_state: bool
+) -> list[tuple[Tensor, str]]:
     param = tensors.params[index]
     validate_parameter(param, tensors.grads[index], what)
     state = {"exp_avg": tensors.exp_avgs[index], "exp_avg_sq": tensors.exp_avg_sqs[index]}
@@ -50,11 +54,12 @@ def _validate_entry(tensors: AdamTensors, index: int, what: str) -> list[tuple[T
         )
     if master is not None:
         state["master"] = master
+    home = torch.device("cpu") if host_state else param.device
     written = [(tensor, f"the {name} of {what}") for name, tensor in state.items()]
     for tensor, name in written:
-        _expect(tensor, name, param.shape, param.device, (state_dtype(param.dtype),))
+        _expect(tensor, name, param.shape, home, (state_dtype(param.dtype),))
     step = (tensors.steps[index], f"the step of {what}")
-    _expect(*step, torch.Size(), param.device, (torch.float32,))
+    _expect(*step, torch.Size(), home, (torch.float32,))
     return [(param, what), step, *written]
 
 

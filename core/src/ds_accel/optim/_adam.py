@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
+from ds_accel.ops._adam_contract import Offload
 from ds_accel.ops._adam_step import AdamOutcome, check_max_grad_norm, run_step
 from ds_accel.optim import _state
 from ds_accel.optim._planner import Planner, config_of
+from ds_accel.optim._sharding import global_sum_squares
 
 # torch wraps these two in a decorator that imports its compiler, which takes seconds.
 _add_param_group = inspect.unwrap(Optimizer.add_param_group)
@@ -31,6 +34,7 @@ class FusedAdam(torch.optim.Adam):
 
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us
     _outcome: AdamOutcome | None
+    _partition: tuple[Any, torch.device] | None = None
 
     def __init__(
         self,
@@ -78,6 +82,18 @@ class FusedAdam(torch.optim.Adam):
         """Whether a non-finite gradient skipped the last step. Reading it waits for the device."""
         return self._outcome is not None and bool(self._outcome.skipped)
 
+    def share_norm(self, group: Any, device: torch.device) -> None:
+        """Declare that each rank of a process group steps different parameters of one model.
+
+        The norm, and so clipping and skipping, then covers them all. `device` is one that the
+        group can reduce on. DTensors need no such call: they say how they are sharded.
+        """
+        self._partition = group, device
+
+    def offload_kernel(self) -> Offload | None:
+        """For subclasses: with an answer, state lives on the host and that kernel does the step."""
+        return None
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             config_of({**self.defaults, **param_group})
@@ -98,11 +114,13 @@ class FusedAdam(torch.optim.Adam):
                 loss = closure()
         try:
             with torch.no_grad():
+                groups = self._planner.plan(self.param_groups, self.state)
                 self._outcome = run_step(
-                    self._planner.plan(self.param_groups, self.state),
+                    groups,
                     self.max_grad_norm,
                     getattr(self, "grad_scale", None),
                     getattr(self, "found_inf", None),
+                    functools.partial(global_sum_squares, groups, self._partition),
                 )
         except BaseException:
             # GradScaler clears these only on success, and would multiply its next scale by this.
@@ -128,7 +146,9 @@ class FusedAdam(torch.optim.Adam):
                     if key in remaining:
                         current = self.state.get(param, {})
                         what = f"parameter {key}"
-                        ours[param] = _state.loaded(param, remaining.pop(key), current, what)
+                        ours[param] = _state.loaded(
+                            param, remaining.pop(key), current, what, self._planner.host_state
+                        )
             _state.share_version_counter(ours, self.state)
             return {**saved, "state": remaining}
 
@@ -149,7 +169,7 @@ class FusedAdam(torch.optim.Adam):
         self._forget_steps()
 
     def _forget_steps(self) -> None:
-        self._planner = Planner()
+        self._planner = Planner(self.offload_kernel())
         self._outcome = None
 
 

@@ -9,19 +9,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import AdamConfig
+from ds_accel.ops._adam_contract import AdamConfig, Offload
 from ds_accel.ops._adam_plan import AdamPlan
 from ds_accel.ops._adam_step import PlannedGroup
 from ds_accel.ops._adam_validation import validate_parameter
 from ds_accel.ops._layout import check_disjoint
-from ds_accel.optim import _state
+from ds_accel.optim import _sharding, _state
 from ds_accel.optim._state import State
 
 Group = dict[str, Any]
 
 
 class Planner:
-    def __init__(self) -> None:
+    def __init__(self, offload: Offload | None) -> None:
+        self._offload = offload
+        self.host_state = offload is not None
         self._plans: dict[int, AdamPlan] = {}
 
     def plan(
@@ -64,7 +66,7 @@ class Planner:
             for i in idle:
                 grads[i] = params[i].detach()
         try:
-            tensors = _state.gather(params, grads, states, amsgrad)
+            tensors = _sharding.shards_of(_state.gather(params, grads, states, amsgrad))
             if index in self._plans and self._plans[index].fits(tensors):
                 return PlannedGroup(self._plans[index], tensors, config, idle)
         except KeyError:
@@ -73,12 +75,14 @@ class Planner:
         names = [f"parameter {position} of group {index}" for position in positions]
         completed = {}
         for param, grad, current, name in zip(params, grads, states, names, strict=True):
-            validate_parameter(param, grad, name)
-            completed[param] = _state.completed(param, current, amsgrad)
+            validate_parameter(_sharding.local(param), _sharding.local(grad), name)
+            completed[param] = _state.completed(param, current, amsgrad, self.host_state)
         _state.share_version_counter(completed, state)
         fresh.update(completed)
         tensors = _state.gather(params, grads, [completed[param] for param in params], amsgrad)
-        return PlannedGroup(AdamPlan(tensors, names), tensors, config, idle)
+        tensors = _sharding.shards_of(tensors)
+        plan = AdamPlan(tensors, names, list(map(_sharding.spread_of, params)), self._offload)
+        return PlannedGroup(plan, tensors, config, idle)
 
 
 def config_of(group: Group) -> AdamConfig:

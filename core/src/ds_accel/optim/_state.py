@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.ops._adam_contract import HALF_DTYPES, AdamTensors, state_dtype
+from ds_accel.optim._sharding import local
 
 State = dict[str, Any]
 
@@ -37,33 +38,40 @@ def gather(
     )
 
 
-def completed(param: Tensor, state: Mapping[str, Any], amsgrad: bool) -> State:
+def completed(param: Tensor, state: Mapping[str, Any], amsgrad: bool, on_host: bool) -> State:
     """A copy of `state` with what is missing created, in the dtype and on the device needed now."""
-    dtype = state_dtype(param.dtype)
+    home = _home(param, on_host)
     result = dict(state)
-    result["step"] = _step_on(param.device, state.get("step", 0.0))
+    result["step"] = _step_on(home, state.get("step", 0.0))
     for key in (*_MOMENTS, "max_exp_avg_sq") if amsgrad else _MOMENTS:
         if key not in state:
-            result[key] = torch.zeros_like(param, dtype=dtype)
+            result[key] = _like(param, home, None)
     if param.dtype not in HALF_DTYPES:
         result.pop(MASTER, None)
     elif MASTER not in state:
-        result[MASTER] = param.detach().to(dtype)
+        result[MASTER] = _like(param, home, param)
     for key in _LIKE_PARAM:
-        if isinstance(result.get(key), Tensor):
-            result[key] = result[key].to(device=param.device, dtype=dtype)
+        value = result.get(key)
+        if (
+            isinstance(value, Tensor)
+            and value.shape == param.shape
+            and not _suits(value, param, home)
+        ):
+            result[key] = _like(param, home, value)
     return result
 
 
-def loaded(param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], what: str) -> State:
+def loaded(
+    param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], what: str, on_host: bool
+) -> State:
     """Saved state made this parameter's own: checked, unshared and laid out like it."""
     if not saved:
         return {}
     missing = [key for key in ("step", *_MOMENTS) if key not in saved]
     if missing:
         raise ValueError(f"the saved state of {what} has no {', '.join(missing)}; is it Adam's?")
-    result = dict(saved)
-    result["step"] = _step_on(param.device, saved["step"]).clone()
+    result, home = dict(saved), _home(param, on_host)
+    result["step"] = _step_on(home, saved["step"]).clone()
     if not float(result["step"]) >= 0:
         raise ValueError(f"the saved step of {what} is {float(result['step'])}")
     for key in _LIKE_PARAM:
@@ -73,7 +81,24 @@ def loaded(param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], 
         if not isinstance(value, Tensor) or value.shape != param.shape:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise ValueError(f"the saved {key} of {what} is {found}, not {tuple(param.shape)}")
-        result[key] = torch.empty_like(param, dtype=state_dtype(param.dtype)).copy_(value.detach())
+        if getattr(value, "placements", None) != getattr(param, "placements", None):
+            raise ValueError(f"the saved {key} of {what} is not sharded as the parameter is")
+        result[key] = _like(param, home, value)
+    return result
+
+
+def _home(param: Tensor, on_host: bool) -> torch.device:
+    return torch.device("cpu") if on_host else param.device
+
+
+def _suits(value: Tensor, param: Tensor, home: torch.device) -> bool:
+    return value.dtype == state_dtype(param.dtype) and value.device == home
+
+
+def _like(param: Tensor, home: torch.device, value: Tensor | None) -> Tensor:
+    result = torch.zeros_like(param, dtype=state_dtype(param.dtype), device=home)
+    if value is not None:
+        local(result).copy_(local(value).detach())
     return result
 
 

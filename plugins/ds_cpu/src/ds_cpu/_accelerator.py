@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+
 import torch
 
+from ds_accel import ConfigurationError
 from ds_accel.host import HostAccelerator
-from ds_cpu import BACKEND, _cgroups
+from ds_cpu import BACKEND, _cgroups, _fast_bf16, _fast_fp32, _overrides
 
 
 class CpuAccelerator(HostAccelerator):
@@ -27,6 +30,13 @@ class CpuAccelerator(HostAccelerator):
         limits = _cgroups.memory_limits()
         return min([super().available_memory(), *(limit.available for limit in limits)])
 
+    def fast_bf16(self, enabled: bool = True) -> bool:
+        needed = torch.bfloat16 not in self.native_dtypes()
+        return _switch(_fast_bf16.WRAPPERS, "DS_CPU_FAST_BF16", enabled, needed)
+
+    def fast_fp32(self, enabled: bool = True) -> bool:
+        return _switch(_fast_fp32.WRAPPERS, "DS_CPU_FAST_FP32", enabled, _fast_fp32.is_needed())
+
     def native_dtypes(self) -> list[torch.dtype]:
         native = super().native_dtypes()
         if _computes_in("bf16", "avx512_bf16", "amx_bf16", "bf16"):
@@ -34,6 +44,15 @@ class CpuAccelerator(HostAccelerator):
         if _computes_in("fp16", "avx512_fp16", "amx_fp16", "fp16_arith"):
             native.append(torch.float16)
         return native
+
+
+def _switch(wrappers: _overrides.Wrappers, variable: str, enabled: bool, needed: bool) -> bool:
+    setting = os.environ.get(variable) or "auto"
+    if setting not in ("auto", "0", "1"):
+        raise ConfigurationError(f"{variable} takes auto, 0 or 1, not {setting!r}")
+    on = bool(enabled) and (needed if setting == "auto" else setting == "1")
+    _overrides.switch(wrappers, on)
+    return on
 
 
 def _computes_in(dtype: str, *features: str) -> bool:

@@ -1,1 +1,29 @@
-"""Training on any ds-accel device."""
+"""Training on any ds-accel device: ZeRO stages 0-3, offload and checkpoints."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ds_train._checkpoint import load_checkpoint, save_checkpoint
+    from ds_train._checkpoint_folder import CheckpointError
+    from ds_train._offload import CPUAdam
+    from ds_train._prepare import prepare
+
+__all__ = ["CPUAdam", "CheckpointError", "load_checkpoint", "prepare", "save_checkpoint"]
+
+# Loaded on first use: this package is imported whenever plugins are listed, and these need torch.
+_HOMES = {
+    "CPUAdam": "_offload",
+    "CheckpointError": "_checkpoint_folder",
+    "load_checkpoint": "_checkpoint",
+    "prepare": "_prepare",
+    "save_checkpoint": "_checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

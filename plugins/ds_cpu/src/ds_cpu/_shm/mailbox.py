@@ -34,7 +34,7 @@ class _State(ctypes.Structure):
 
 
 def segment_bytes(world_size: int) -> int:
-    """Slots small enough to stay in cache, yet large enough that each peer's part is worth a step."""
+    """Slots that stay in cache, yet give each peer a part that is worth a step."""
     return HEADER_BYTES + 2 * min(max(world_size, 2) * 64 * 1024, 512 * 1024)
 
 

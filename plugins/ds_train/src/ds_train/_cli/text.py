@@ -87,6 +87,7 @@ class TextTask:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
+        self.units_per_example = options.context
         data = read_text(options.data)
         name = str(options.data or "Python's help topics")
         needed = _HELD_OUT_SHARE * (options.context + 1)

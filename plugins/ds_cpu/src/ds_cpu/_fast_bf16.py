@@ -1,0 +1,57 @@
+"""bf16 storage with fp32 arithmetic, for processors without bf16 instructions.
+
+There, torch's bf16 products are plain loops, while its fp32 ones are tuned. So the few operators
+beneath linear layers, matmul, attention and convolution widen their inputs and round their result.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_cpu._overrides import Kernel, Wrappers
+
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
+_OPERATORS = (
+    *_PRODUCTS,
+    "convolution",
+    "convolution_backward",
+    _ATTENTION,
+    f"{_ATTENTION}_backward",
+)
+
+
+def _widened(name: str, original: Kernel) -> Kernel:
+    # Attention keeps its log-sum-exp in fp32 whatever the inputs, and may be given an fp32 mask.
+    operands = {_ATTENTION: 3, f"{_ATTENTION}_backward": 5}.get(name)
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = [arg for arg in args[:operands] if isinstance(arg, Tensor)]
+        if any(tensor.dtype != torch.bfloat16 for tensor in tensors) or (
+            name in _PRODUCTS and _is_matrix_vector(*tensors[-2:])
+        ):
+            return original(keys, *args, **kwargs)
+        result = original(keys, *map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
+        if isinstance(result, Tensor):
+            return result.bfloat16()
+        if name == _ATTENTION:
+            return result[0].bfloat16(), result[1]
+        return tuple(None if tensor is None else tensor.bfloat16() for tensor in result)
+
+    return run
+
+
+def _is_matrix_vector(left: Tensor, right: Tensor) -> bool:
+    """One row through a linear layer. torch is fast at that, and widening would cost more."""
+    return left.ndim == right.ndim == 2 and left.shape[0] == 1 and right.stride(0) == 1
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
+
+
+WRAPPERS: Wrappers = {name: partial(_widened, name) for name in _OPERATORS}

@@ -1,0 +1,135 @@
+"""The capabilities that replace torch's matrix products."""
+
+import platform
+import threading
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import ds_accel
+from support.adam import assert_identical
+from support.processes import run_python
+
+SDPA = F.scaled_dot_product_attention
+CASES = {
+    "linear": (F.linear, [(3, 9, 40), (24, 40), (24,)]),
+    "matmul": (torch.matmul, [(9, 40), (40, 7)]),
+    "batched": (torch.matmul, [(2, 3, 9, 40), (3, 40, 7)]),
+    "baddbmm": (lambda *a: torch.baddbmm(*a, beta=0.5, alpha=2), [(9, 7), (2, 9, 40), (2, 40, 7)]),
+    "causal": (lambda *a: SDPA(*a, is_causal=True), [(2, 3, 20, 8)] * 3),
+    "masked": (lambda *a: SDPA(*a, torch.arange(20).expand(20, 20) < 15), [(2, 3, 20, 8)] * 3),
+    "conv1d": (F.conv1d, [(2, 4, 20), (6, 4, 3)]),
+    "conv2d": (lambda *a: F.conv2d(*a, stride=2, groups=2), [(2, 4, 9, 9), (6, 2, 3, 3), (6,)]),
+    "transposed": (F.conv_transpose2d, [(2, 4, 5, 5), (4, 3, 3, 3)]),
+}
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    monkeypatch.setenv("DS_CPU_FAST_BF16", "1")
+    monkeypatch.setenv("DS_CPU_FAST_FP32", "1")
+    accelerator = ds_accel.get_accelerator("cpu")
+    accelerator.fast_fp32(False)
+    yield accelerator
+    accelerator.fast_bf16(False)
+    accelerator.fast_fp32(False)
+
+
+def forward_and_backward(function, shapes, dtype):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).bfloat16().to(dtype).requires_grad_() for shape in shapes]
+    output = function(*inputs)
+    slope = torch.randn(output.shape).bfloat16().to(dtype)
+    return [output.detach(), *torch.autograd.grad(output, inputs, slope)]
+
+
+def operators(work):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        work()
+    return [(event.name, event.input_dtypes[:1]) for event in profile.events()]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bf16_is_widened_forward_and_backward_and_fp32_is_untouched(cpu, case):
+    def run(dtype=torch.bfloat16):
+        return forward_and_backward(*CASES[case], dtype)
+
+    def casts():
+        return operators(run).count(("aten::_to_copy", ["c10::BFloat16"]))
+
+    stock, stock_fp32, stock_casts = run(), run(torch.float32), casts()
+    assert cpu.fast_bf16()
+    for actual, exact in zip(run(), run(torch.float64), strict=True):
+        assert actual.dtype == torch.bfloat16
+        assert (actual - exact).norm() < 0.005 * exact.norm()
+    assert casts() >= stock_casts + 5  # two operands going forward, three or more coming back
+    assert_identical(run(torch.float32), stock_fp32)
+    assert not cpu.fast_bf16(False)
+    assert_identical(run(), stock)
+    assert casts() == stock_casts
+
+
+def test_autograd_still_saves_bf16_and_mixed_dtypes_still_raise(cpu):
+    cpu.fast_bf16()
+    saved, x = [], torch.ones(4, 4, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
+        x @ x
+    assert saved == [torch.bfloat16] * 2
+    with pytest.raises(RuntimeError, match="dtype"):
+        x @ x.float()
+
+
+def test_it_reaches_other_threads(cpu):
+    cpu.fast_bf16()
+    x, seen = torch.ones(4, 4, dtype=torch.bfloat16), []
+    thread = threading.Thread(target=lambda: seen.extend(operators(lambda: x @ x)))
+    thread.start()
+    thread.join()
+    assert ("aten::_to_copy", ["c10::BFloat16"]) in seen
+
+
+def test_it_follows_the_processor_unless_told_otherwise(cpu, monkeypatch):
+    monkeypatch.setenv("DS_CPU_FAST_BF16", "0")
+    assert not cpu.fast_bf16()
+    monkeypatch.setenv("DS_CPU_FAST_BF16", "yes")
+    with pytest.raises(ds_accel.ConfigurationError, match="auto, 0 or 1"):
+        cpu.fast_bf16()
+    monkeypatch.delenv("DS_CPU_FAST_BF16")
+    assert cpu.fast_bf16() == (torch.bfloat16 not in cpu.native_dtypes())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="caps an x86 instruction set")
+def test_prepare_switches_it_on_and_an_import_never_does():
+    source = """
+        import torch, ds_accel, ds_cpu, ds_train
+        ds_accel.get_accelerator()
+        for fast in (None, False, True):
+            if fast is not None:
+                ds_train.prepare(torch.nn.Linear(2, 2), dtype=torch.bfloat16, fast_bf16=fast)
+            print("_overrides.py" in torch._C._dispatch_dump("aten::mm"))
+    """
+    done = run_python(source, ONEDNN_MAX_CPU_ISA="AVX2", DS_ACCEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout.split() == ["False", "False", "True"]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "served"),
+    [
+        (F.linear, [(3, 50, 200), (170, 200), (170,)], 3),
+        (lambda a, b: a[:, ::2] @ b, [(150, 400), (200, 170)], 3),
+        (lambda *a: torch.addmm(*a, beta=2), [(170,), (150, 200), (200, 170)], 2),
+        (torch.addmm, [(150, 170), (150, 200), (200, 170)], 2),
+        (torch.matmul, [(9, 40), (40, 7)], 0),
+    ],
+)
+def test_fp32_products_through_onednn_keep_full_precision(cpu, function, shapes, served):
+    assert cpu.fast_fp32() and cpu.fast_bf16()
+    results = []
+    seen = operators(lambda: results.extend(forward_and_backward(function, shapes, torch.float32)))
+    assert [name for name, _ in seen].count("mkldnn::_linear_pointwise") == served
+    exact = forward_and_backward(function, shapes, torch.float64)
+    for actual, expected in zip(results, exact, strict=True):
+        assert (actual - expected).norm() < 1e-6 * expected.norm()
+    a, b = torch.randn(2, 200, 200)
+    assert (a @ b - a.double() @ b.double()).abs().max() < 1e-3  # tf32 or bf16 would miss this
