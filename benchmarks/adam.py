@@ -34,7 +34,7 @@ print(time.perf_counter() - start)
 """
 
 
-def parameters(sizes: list[int], dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
+def parameters(sizes: list[int], dtype: torch.dtype, device: Any = "cpu") -> list[torch.Tensor]:
     torch.manual_seed(0)
     params = [torch.randn(size, device=device).to(dtype).requires_grad_() for size in sizes]
     for param in params:
@@ -71,9 +71,10 @@ def torch_fused(params: list[torch.Tensor], **settings: Any) -> torch.optim.Opti
     return torch.optim.AdamW(params, fused=True, **settings)
 
 
-def report(name: str, times: dict[str, float], target: float) -> None:
+def report(name: str, times: dict[str, float], target: float | None) -> None:
     cells = "  ".join(f"{who} {seconds * 1e3:.3f} ms" for who, seconds in times.items())
-    print(f"{name}: {cells}  ratio {ratio_to_best_peer(times):.2f}x (target {target}x)", flush=True)
+    goal = f" (target {target}x)" if target else ""
+    print(f"{name}: {cells}  ratio {ratio_to_best_peer(times):.2f}x{goal}", flush=True)
 
 
 def main() -> None:

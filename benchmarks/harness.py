@@ -16,8 +16,12 @@ def race(
     rounds: int,
     calls: int = 1,
     settle: Callable[[], object] = lambda: None,
+    finish: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """Median seconds per call. `settle` runs before each timing starts, to line ranks up."""
+    """Median seconds per call.
+
+    `settle` runs before each timing, to line ranks up. `finish` ends it, to drain a device.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for round_number in range(-2, rounds):
@@ -28,6 +32,7 @@ def race(
             start = time.perf_counter()
             for _ in range(calls):
                 run()
+            finish()
             if round_number >= 0:
                 samples[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(times) for name, times in samples.items()}

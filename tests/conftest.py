@@ -23,7 +23,7 @@ NATIVE_KERNELS = [f"cpu-{variant}" for variant in runnable_variants()]
 def _same_start():
     """Seeds each test, and undoes what prepare() and `ds-accel train` set for the process."""
     torch.manual_seed(0)
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", DS_ACCEL_DEVICE="cpu"):
         yield
     for wrappers in list(_overrides._active):
         _overrides.switch(wrappers, False)
@@ -42,8 +42,9 @@ def native_kernel(request):
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path, monkeypatch, _same_start):
     """A folder on sys.path into which a test installs plugins."""
+    monkeypatch.delenv("DS_ACCEL_DEVICE")
     site = Site(tmp_path / "site")
     monkeypatch.syspath_prepend(site.path)
     forget_plugins()

@@ -26,6 +26,7 @@ CORE_COMMANDS = {
     "plugins": "list installed plugins, and why any is excluded",
     "devices": "list devices, their state, and the one selected",
     "ops": "show which kernel serves each op, and why the others lost",
+    "check": "check that plugins keep their contracts",
     "launch": "run a script on several ranks, each with its own cores and device",
 }
 

@@ -41,6 +41,7 @@ class Op(Generic[_Kernel]):
         self.reference = reference
         self.dtype_count = dtype_count
         self.pinned: str | None = None
+        self.simulated = False  # whether the pinned kernel takes host tensors
         self.generation = 0  # moves whenever earlier choices stop being valid
         self._chosen: dict[tuple[object, ...], tuple[str, _Kernel]] = {}
         self._warned: set[object] = set()
@@ -64,7 +65,8 @@ class Op(Generic[_Kernel]):
         verdicts: list[Verdict] = []
         winner = None
         for offer in [*self.offers(), None]:
-            if offer and offer.device_type != request.device.type:
+            simulated = self.simulated and offer and offer.name == pinned
+            if offer and request.device.type != ("cpu" if simulated else offer.device_type):
                 continue
             name = offer.name if offer else REFERENCE
             if pinned not in (None, name):
@@ -80,8 +82,8 @@ class Op(Generic[_Kernel]):
             verdicts.append(verdict)
         return verdicts
 
-    def repin(self, kernel: str | None) -> None:
-        self.pinned = kernel
+    def repin(self, kernel: str | None, simulated: bool = False) -> None:
+        self.pinned, self.simulated = kernel, simulated
         self.generation += 1
         self._chosen.clear()
 
@@ -160,16 +162,19 @@ def _pins_from_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def pin(op: str, kernel: str) -> Iterator[None]:
-    """Within the context, in every thread, `op` runs on this kernel or raises `KernelError`."""
+def pin(op: str, kernel: str, *, simulate: bool = False) -> Iterator[None]:
+    """Within the context, in every thread, `op` runs on this kernel or raises `KernelError`.
+
+    With `simulate`, it is offered host tensors whatever its device: for interpreters and tests.
+    """
     found = _op_named(op)
     found.check_name(kernel)
-    previous = found.pinned
-    found.repin(kernel)
+    previous = found.pinned, found.simulated
+    found.repin(kernel, simulate)
     try:
         yield
     finally:
-        found.repin(previous)
+        found.repin(*previous)
 
 
 def selected_kernel(op: str, device: torch.device | str, dtype: torch.dtype) -> str:

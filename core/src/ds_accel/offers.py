@@ -42,6 +42,13 @@ class Request:
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
 
+    def only_common_floats(self) -> str | None:
+        """An `accepts` for kernels that serve float32, bfloat16 and float16."""
+        for dtype in map(str, self.dtypes):
+            if dtype not in ("torch.float32", "torch.bfloat16", "torch.float16"):
+                return f"it has no {dtype} code"
+        return None
+
     def __str__(self) -> str:
         names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
         return f"{'/'.join(names)} on {self.device}"

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 2
+#define DS_ABI 3
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
@@ -39,6 +39,8 @@ typedef struct {
     double (*sum_squares)(const void *, int dtype, int64_t count);
     /* Combines the sources in order. `out` may be one of them. */
     void (*reduce)(void *out, const void *const *sources, int n, int dtype, int op, int64_t count);
+    void (*packbits)(const void *values, uint8_t *bits, int dtype, int64_t count);
+    void (*unpackbits)(const uint8_t *bits, void *values, int dtype, int64_t count);
 } ds_kernels;
 
 /* Runs work(context, begin, end) on an even share of [0, count) in each of up to `threads`. */

@@ -1,5 +1,6 @@
 /* The one kernel source, compiled once for each instruction set. */
 #include "kernels/adam.h"
+#include "kernels/bits.h"
 #include "kernels/reduce.h"
 
 #define JOIN(a, b) a##b
@@ -9,4 +10,6 @@ const ds_kernels TABLE(DS_VARIANT) = {
     .adam = adam,
     .sum_squares = sum_squares,
     .reduce = reduce,
+    .packbits = packbits,
+    .unpackbits = unpackbits,
 };

@@ -3,8 +3,13 @@
 from ds_accel._dispatch import pin, selected_kernel
 from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors, KernelFactory
 from ds_accel.ops._adam_step import AdamOutcome, adam
+from ds_accel.ops._address_table import AddressTable
+from ds_accel.ops._bits import packbits, unpackbits
 
 __all__ = [
+    "AddressTable",
+    "packbits",
+    "unpackbits",
     "AdamConfig",
     "AdamKernel",
     "AdamOutcome",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from ds_accel._dispatch import Op
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 def state_dtype(param_dtype: torch.dtype) -> torch.dtype:
@@ -41,6 +43,25 @@ class AdamConfig:
         for name, limit in limits.items():
             if not 0 <= getattr(self, name) < limit:
                 raise ValueError(f"{name} must be in [0, {limit}), not {getattr(self, name)}")
+
+    @property
+    def sign(self) -> float:
+        return -1.0 if self.maximize else 1.0
+
+    @property
+    def l2(self) -> float:
+        """How much of the weight is added to the gradient."""
+        return 0.0 if self.decoupled else float(self.weight_decay)
+
+    @property
+    def decay(self) -> float:
+        """The weight is multiplied by `1 - lr * decay`."""
+        return float(self.weight_decay) if self.decoupled else 0.0
+
+    @property
+    def log_betas(self) -> list[float]:
+        """For kernels with float32 arguments, which hold log(0.999) far better than 0.999."""
+        return [math.log(beta) if beta else -1e30 for beta in (self.beta1, self.beta2)]
 
 
 class AdamTensors(NamedTuple):
@@ -79,6 +100,22 @@ class AdamKernel:
         norms = [torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in batch.grads]
         return torch.stack(norms).square().sum()
 
+    @staticmethod
+    def grad_factor(
+        squares: Tensor, max_norm: float | None, scale: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The unscaled norm, and the float32 factor that unscales and clips. Both are scalars.
+
+        The factor is NaN if the norm is not finite. Override this only to save launches.
+        """
+        norm = squares.sqrt() if scale is None else squares.sqrt() / scale
+        factor = torch.ones_like(norm)
+        if max_norm is not None:
+            factor = (max_norm / (norm + CLIP_EPSILON)).clamp_(max=1)
+        if scale is not None:
+            factor /= scale
+        return norm, factor.float().where(norm < math.inf, math.nan)
+
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
         """Take one step, exactly as torch.optim.Adam defines it, and add one to `steps`.
 
@@ -90,13 +127,12 @@ class AdamKernel:
         if math.isnan(factor):
             return
         lr = float(config.lr)
-        for index, param in enumerate(batch.params):
-            weight = current_weight(param, batch.masters[index] if batch.masters else None)
-            grad = batch.grads[index].to(weight.dtype) * (-factor if config.maximize else factor)
-            if config.weight_decay and config.decoupled:
-                weight.mul_(1 - lr * config.weight_decay)
-            elif config.weight_decay:
-                grad.add_(weight, alpha=config.weight_decay)
+        for index, weight in enumerate(self.current_weights(batch)):
+            grad = batch.grads[index].to(weight.dtype) * (config.sign * factor)
+            if config.decay:
+                weight.mul_(1 - lr * config.decay)
+            if config.l2:
+                grad.add_(weight, alpha=config.l2)
             step = float(batch.steps[index].add_(1))
             first, second = batch.exp_avgs[index], batch.exp_avg_sqs[index]
             first.mul_(config.beta1).add_(grad, alpha=1 - config.beta1)
@@ -106,14 +142,23 @@ class AdamKernel:
                 second = torch.maximum(peak, second, out=peak)
             spread = second.sqrt().div_(math.sqrt(1 - config.beta2**step)).add_(config.eps)
             weight.addcdiv_(first, spread, value=-lr / (1 - config.beta1**step))
-            if weight is not param:
-                param.copy_(weight)
+        self.round_into_params(batch)
 
+    @staticmethod
+    def current_weights(batch: AdamTensors) -> list[Tensor]:
+        """What to update: the masters, with any stale element mended, or else the parameters."""
+        return [
+            param
+            if master is None
+            else master.copy_(torch.where(master.to(param.dtype) == param, master, param))
+            for param, master in zip_longest(batch.params, batch.masters)
+        ]
 
-def current_weight(param: Tensor, master: Tensor | None) -> Tensor:
-    if master is None:
-        return param
-    return master.copy_(torch.where(master.to(param.dtype) == param, master, param))
+    @staticmethod
+    def round_into_params(batch: AdamTensors) -> None:
+        for param, master in zip(batch.params, batch.masters, strict=False):
+            if master is not None:
+                param.copy_(master)
 
 
 KernelFactory = Callable[[AdamTensors], AdamKernel]

@@ -9,20 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import AdamConfig, AdamTensors
+from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors
 from ds_accel.ops._adam_plan import AdamPlan, Launch
 
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class AdamOutcome(NamedTuple):
-    """The gradients' norm (unscaled, before clipping) and whether the step was skipped.
+    """Scalars on the device, so that a step needs no synchronize."""
 
-    Both are scalars on the device, so that a step needs no synchronize.
-    """
+    grad_norm: Tensor  # unscaled, before clipping
+    grad_factor: Tensor
 
-    grad_norm: Tensor
-    skipped: Tensor
+    @property
+    def skipped(self) -> Tensor:
+        return self.grad_factor.isnan()
 
 
 class PlannedGroup(NamedTuple):
@@ -76,8 +76,15 @@ def run_step(
         group.plan.mark_modified(group.tensors, group.idle)  # while their headers are in cache
     outcome = factor = None
     if max_grad_norm is not None or grad_scale is not None or found_inf is not None:
-        squares = sum_squares([launch for its_launches in launches for launch in its_launches])
-        outcome, factor = _judge_gradients(squares, max_grad_norm, grad_scale, found_inf)
+        every_launch = [launch for its_launches in launches for launch in its_launches]
+        squares = sum_squares(every_launch)
+        kernel = every_launch[0].kernel if every_launch else AdamKernel
+        scale = None if grad_scale is None else grad_scale.reshape(()).to(squares.device)
+        norm, factor = kernel.grad_factor(squares, max_grad_norm, scale)
+        if found_inf is not None:  # a sharded scaler may have seen what this rank has not
+            seen = torch.as_tensor(found_inf, device=factor.device).reshape(()) != 0
+            factor.masked_fill_(seen, math.nan)
+        outcome = AdamOutcome(norm, factor)
 
     for group, its_launches in zip(groups, launches, strict=True):
         for launch in its_launches:
@@ -99,23 +106,3 @@ def add_up(parts: Sequence[Tensor]) -> Tensor:
     for part in parts[1:]:
         total = total + part.to(total.device)
     return total
-
-
-def _judge_gradients(
-    squares: Tensor, max_norm: float | None, scale: Tensor | None, found_inf: Tensor | None
-) -> tuple[AdamOutcome, Tensor]:
-    """The outcome, and the factor for the gradients, which is NaN if the step is to be skipped."""
-    norm = squares.sqrt()
-    if scale is not None:
-        scale = scale.reshape(()).to(norm)
-        norm = norm / scale
-    skipped = ~(norm < math.inf)
-    if found_inf is not None:  # a sharded scaler may have seen what this rank has not
-        skipped |= torch.as_tensor(found_inf, device=norm.device).reshape(()) != 0
-    if max_norm is None:
-        factor = torch.ones_like(norm)
-    else:
-        factor = (max_norm / (norm + _CLIP_EPSILON)).clamp_(max=1)
-    if scale is not None:
-        factor /= scale
-    return AdamOutcome(norm, skipped), factor.float().masked_fill_(skipped, math.nan)

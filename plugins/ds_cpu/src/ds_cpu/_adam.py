@@ -32,9 +32,8 @@ class Batch(ctypes.Structure):
 
 def pack_config(config: AdamConfig, grad_factor: float) -> array[float]:
     """`ds_adam_config` in adam.c."""
-    l2, decay = (0, config.weight_decay) if config.decoupled else (config.weight_decay, 0)
-    factor = -grad_factor if config.maximize else grad_factor
-    return array("d", [float(config.lr), config.beta1, config.beta2, config.eps, l2, decay, factor])
+    moments = config.beta1, config.beta2, config.eps
+    return array("d", [float(config.lr), *moments, config.l2, config.decay, config.sign * grad_factor])
 
 
 class NativeAdam(AdamKernel):
@@ -73,5 +72,5 @@ class NativeAdam(AdamKernel):
         setattr(self._batch, name, table.buffer_info()[0] if values else None)
 
 
-def for_variant(variant: str) -> Any:
+def adam(variant: str) -> Any:
     return functools.partial(NativeAdam, variant)

@@ -7,10 +7,10 @@ import functools
 import os
 from pathlib import Path
 
-from ds_accel import ConfigurationError, DeviceError, Probe, Request
+from ds_accel import ConfigurationError, DeviceError, Probe
 from ds_cpu_plugin import VARIANTS
 
-ABI = 2
+ABI = 3
 VARIANT_VARIABLE = "DS_CPU_ISA"
 DTYPE_NAMES = ("torch.float32", "torch.bfloat16", "torch.float16")  # in the order of ds_cpu.h
 
@@ -65,10 +65,3 @@ def probe_variant(variant: str) -> Probe:
     if not kernels(variant):
         return Probe.absent(f"this processor lacks {variant}")
     return Probe.ready("native")
-
-
-def accepts(request: Request) -> str | None:
-    for dtype in request.dtypes:
-        if str(dtype) not in DTYPE_NAMES:
-            return f"it has no {dtype} code"
-    return None

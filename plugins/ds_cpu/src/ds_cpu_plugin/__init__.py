@@ -7,15 +7,15 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ds_accel import DeviceOffer, KernelOffer, hookimpl
+from ds_accel import DeviceOffer, KernelOffer, Request, hookimpl
 
 VARIANTS = {  # slowest first
     "x86_64": ("baseline", "avx2", "avx512"),
     "aarch64": ("baseline", "neon"),
 }.get(platform.machine(), ("baseline",))
 
-# Each module has `for_variant(variant)`, which gives the kernel.
-_OP_MODULES = {"adam": "_adam"}
+# Each module has a function named after the op, which gives the kernel for a variant.
+_OP_MODULES = {"adam": "_adam", "packbits": "_bits", "unpackbits": "_bits"}
 
 
 @hookimpl
@@ -40,8 +40,8 @@ def ds_ops() -> list[KernelOffer]:
             device_type="cpu",
             priority=40 + rank,
             probe=partial(_call, "_library", "probe_variant", variant),
-            accepts=partial(_call, "_library", "accepts"),
-            load=partial(_call, module, "for_variant", variant),
+            accepts=Request.only_common_floats,
+            load=partial(_call, module, op, variant),
         )
         for op, module in _OP_MODULES.items()
         for rank, variant in enumerate(VARIANTS)

@@ -1,0 +1,1 @@
+"""The CUDA plugin of ds-accel, with Triton kernels."""

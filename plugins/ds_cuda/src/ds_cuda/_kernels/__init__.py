@@ -1,0 +1,1 @@
+"""Triton source. Each kernel serves fp32, bf16 and fp16, and computes in fp32."""

@@ -1,0 +1,73 @@
+"""The entry module: what this plugin offers."""
+
+from __future__ import annotations
+
+import os
+from importlib.util import find_spec
+
+from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
+
+_KERNELS = {
+    "adam": "ds_cuda._adam:TritonAdam",
+    "packbits": "ds_cuda._bits:packbits",
+    "unpackbits": "ds_cuda._bits:unpackbits",
+}
+_DRIVER_FILE = "/dev/nvidiactl"
+
+
+@hookimpl
+def ds_devices() -> list[DeviceOffer]:
+    load = "ds_cuda._accelerator:CudaAccelerator"
+    return [DeviceOffer(name="cuda", device_type="cuda", priority=80, probe=_probe, load=load)]
+
+
+@hookimpl
+def ds_ops() -> list[KernelOffer]:
+    return [
+        KernelOffer(
+            op=op,
+            name="cuda-triton",
+            device_type="cuda",
+            probe=_probe_triton,
+            accepts=_accepts,
+            load=load,
+        )
+        for op, load in _KERNELS.items()
+    ]
+
+
+def _probe() -> Probe:
+    import torch
+
+    # Counting goes through NVML. is_available() would spoil a later fork.
+    count = torch.cuda.device_count()
+    if count:
+        return Probe.ready(f"{count} visible")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1"):
+        return Probe.absent(f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU")
+    if torch.version.cuda or torch.version.hip:
+        reason = "torch finds no GPU" + (f" in CUDA_VISIBLE_DEVICES={visible}" if visible else "")
+    else:
+        reason = f"torch {torch.__version__} was built without CUDA"
+    if os.path.exists(_DRIVER_FILE):
+        return Probe.broken(f"an NVIDIA driver is loaded, but {reason}")
+    return Probe.absent(reason)
+
+
+def _probe_triton() -> Probe:
+    return Probe.ready("Triton") if find_spec("triton") else Probe.absent("triton is not installed")
+
+
+def _accepts(request: Request) -> str | None:
+    import torch
+    import triton
+
+    # The interpreter would follow our pointer tables on the host, and a GPU on the device.
+    if triton.knobs.runtime.interpret != (request.device.type == "cpu"):
+        return "TRITON_INTERPRET=1 must be set for host tensors, and only for them"
+    if torch.bfloat16 in request.dtypes and request.device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(request.device)
+        if major < 8:
+            return f"bf16 needs compute capability 8.0, and this GPU has {major}.{minor}"
+    return request.only_common_floats()

@@ -1,0 +1,1 @@
+"""The Gaudi HPU plugin of ds-accel."""

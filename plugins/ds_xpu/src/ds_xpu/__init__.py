@@ -1,0 +1,1 @@
+"""The Intel XPU plugin of ds-accel, with SYCL kernels."""

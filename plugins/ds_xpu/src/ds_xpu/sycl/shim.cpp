@@ -1,0 +1,58 @@
+// A C interface to the SYCL runtime that torch has loaded. It is host code, so g++ can build it.
+// Each function returns null, or a message that lasts until this thread's next call.
+#include <fstream>
+#include <memory>
+#include <string>
+#include <sycl/sycl.hpp>
+
+namespace experimental = sycl::ext::oneapi::experimental;
+using Bundle = sycl::kernel_bundle<sycl::bundle_state::executable>;
+
+template <typename Work> static const char *reporting(Work work) {
+    static thread_local std::string message;
+    try {
+        work();
+        return nullptr;
+    } catch (const std::exception &error) {
+        message = error.what();
+        return message.c_str();
+    }
+}
+
+extern "C" const char *ds_compile(sycl::queue *queue, const char *source, const char *path) {
+    return reporting([&] {
+        auto unbuilt = experimental::create_kernel_bundle_from_source(
+            queue->get_context(), experimental::source_language::sycl, std::string(source));
+        experimental::properties options{experimental::build_options{"-ffp-model=precise"}};
+        Bundle built = experimental::build(unbuilt, {queue->get_device()}, options);
+        for (const auto &image : built) {
+            auto spirv = image.ext_oneapi_get_backend_content();
+            std::ofstream file(path, std::ios::binary);
+            file.exceptions(std::ios::failbit | std::ios::badbit);
+            file.write(reinterpret_cast<const char *>(spirv.data()), spirv.size());
+            file.close();
+        }
+    });
+}
+
+extern "C" const char *ds_load(sycl::queue *queue, const std::byte *spirv, size_t size,
+                               const char *const *names, size_t count, sycl::kernel **kernels) {
+    return reporting([&] {
+        auto unbuilt = experimental::create_kernel_bundle_from_source(
+            queue->get_context(), experimental::source_language::spirv,
+            std::vector<std::byte>(spirv, spirv + size));
+        Bundle built = experimental::build(unbuilt, {queue->get_device()});
+        for (size_t i = 0; i < count; i++)  // kept for the life of the process
+            kernels[i] = new sycl::kernel(built.ext_oneapi_get_kernel(std::string(names[i])));
+    });
+}
+
+extern "C" const char *ds_launch(sycl::queue *queue, sycl::kernel *kernel, size_t groups,
+                                 size_t group_size, const void *arguments, size_t size) {
+    return reporting([&] {
+        queue->submit([&](sycl::handler &handler) {
+            handler.set_arg(0, experimental::raw_kernel_arg(arguments, size));
+            handler.parallel_for(sycl::nd_range<1>(groups * group_size, group_size), *kernel);
+        });
+    });
+}

@@ -1,0 +1,96 @@
+"""The real Triton kernels, interpreted and compiled; and the plugin over a fake driver."""
+
+import json
+import sys
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+
+import ds_accel
+from ds_accel import DeviceError, Request
+from ds_cuda import _plugin
+from support.processes import ROOT, missing, run, run_cli, run_python
+
+
+@pytest.fixture
+def triton():
+    if not find_spec("triton"):
+        missing("triton")
+
+
+def test_the_kernels_conform_in_the_interpreter(triton):
+    arguments = ["check", "--plugin", "cuda", "--simulate", "--json"]
+    done = run_cli(*arguments, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    kernels = [r for r in json.loads(done.stdout)["results"] if "cuda-triton" in r["subject"]]
+    assert len({result["subject"] for result in kernels}) == 9
+    assert {(result["status"], result["where"]) for result in kernels} == {("passed", "simulated")}
+
+
+def test_tight_agreement_with_float64_in_the_interpreter(triton):
+    source = """
+        import torch
+        from ds_accel import ops
+        from support.adam import DTYPES, Twins, make_params
+        with ops.pin("adam", "cuda-triton", simulate=True):
+            for dtype in DTYPES:
+                Twins(make_params(dtype=dtype), lr=0.1, amsgrad=True, clip=1.0).run(2)
+            Twins(make_params(), lr=0.1).run(2, scale=1e-7)
+            Twins(make_params(), clip=1.0).run(1, scale=1e25)
+        print("agreed")
+    """
+    done = run_python(source, TRITON_INTERPRET="1", PYTHONPATH=":".join(sys.path))
+    assert done.stdout == "agreed\n"
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "gfx942"])
+def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_path):
+    script = ROOT / "tests/fixtures/compile_kernels.py"
+    done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(kernels) == 17
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    for kernel in kernels:
+        # Each thread has 8 elements of each of four tensors or more; a load takes 4 or 8.
+        assert kernel["wide"] >= {"update": 8, "sum_squares": 4}.get(kernel["kernel"], 0), kernel
+
+
+@pytest.fixture
+def driver(site, monkeypatch):
+    """Two GPUs, and an error from anything that would spoil a later fork."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    for name in ("is_available", "init", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(side_effect=AssertionError(name)))
+    return monkeypatch
+
+
+def test_selection_makes_no_context(driver):
+    cuda = ds_accel.get_accelerator()
+    assert (cuda.name, cuda.communication_backend_name()) == ("cuda", "nccl")
+    assert not (cuda.is_synchronized_device() or cuda.use_host_timers())
+    assert not (cuda.resolves_data_dependency() or cuda.handles_memory_backpressure())
+    env = {"CUDA_VISIBLE_DEVICES": "GPU-aa,MIG-bb"}
+    cuda.set_visible_devices_envs(env, [1])
+    assert env == {"CUDA_VISIBLE_DEVICES": "MIG-bb"}
+
+
+def test_bf16_is_declined_below_capability_8(triton, driver):
+    device = torch.device("cuda", 0)
+    assert "has 7.5" in _plugin._accepts(Request(device, (torch.bfloat16,)))
+    assert _plugin._accepts(Request(device, (torch.float16,))) is None
+    assert torch.bfloat16 not in ds_accel.get_accelerator("cuda").native_dtypes()
+    assert "TRITON_INTERPRET" in _plugin._accepts(Request(torch.device("cpu"), (torch.float32,)))
+
+
+def test_a_gpu_that_torch_cannot_use_is_broken_not_absent(driver, tmp_path):
+    driver.setattr(torch.cuda, "device_count", lambda: 0)
+    driver.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    driver.setattr(_plugin, "_DRIVER_FILE", tmp_path / "none")
+    assert _plugin._probe().state == "absent"
+    driver.setattr(_plugin, "_DRIVER_FILE", tmp_path)
+    with pytest.raises(DeviceError, match="an NVIDIA driver is loaded"):
+        ds_accel.get_accelerator()
+    driver.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert ds_accel.get_accelerator().name == "cpu"
