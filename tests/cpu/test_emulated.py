@@ -3,6 +3,7 @@
 import itertools
 import platform
 
+import numpy as np
 import pytest
 import torch
 
@@ -77,3 +78,13 @@ def test_reductions_on_arm(arm, dtype, size):
         output = arm.place(torch.zeros_like(rows[0]))
         arm.call("neon", "reduce", output, sources, size, DTYPE_CODES[dtype], code, len(output))
         assert_identical(output, reduced(rows, op))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_bits_on_arm(arm, dtype):
+    values = arm.place(torch.cat([torch.tensor([-0.0, torch.nan]), torch.randn(1001)]).to(dtype))
+    bits, signs = arm.place(torch.zeros(126, dtype=torch.uint8)), arm.place(values * 0)
+    for packing, floats in [(1, values), (0, signs)]:
+        arm.call("neon", "ds_bits", packing, floats, bits, DTYPE_CODES[dtype], len(values), 1)
+    assert bits.tolist() == np.packbits(values.float().numpy() >= 0).tolist()
+    assert_identical(signs, (values >= 0).to(dtype) * 2 - 1)

@@ -73,7 +73,9 @@ def test_bf16_is_widened_forward_and_backward_and_fp32_is_untouched(cpu, case):
 def test_autograd_still_saves_bf16_and_mixed_dtypes_still_raise(cpu):
     cpu.fast_bf16()
     saved, x = [], torch.ones(4, 4, dtype=torch.bfloat16, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.dtype) or t, lambda t: t
+    ):
         x @ x
     assert saved == [torch.bfloat16] * 2
     with pytest.raises(RuntimeError, match="dtype"):
@@ -109,7 +111,9 @@ def test_prepare_switches_it_on_and_an_import_never_does():
                 ds_train.prepare(torch.nn.Linear(2, 2), dtype=torch.bfloat16, fast_bf16=fast)
             print("_overrides.py" in torch._C._dispatch_dump("aten::mm"))
     """
-    done = run_python(source, ONEDNN_MAX_CPU_ISA="AVX2", DS_ACCEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo")
+    done = run_python(
+        source, ONEDNN_MAX_CPU_ISA="AVX2", DS_ACCEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo"
+    )
     assert done.stdout.split() == ["False", "False", "True"]
 
 

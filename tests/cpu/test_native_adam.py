@@ -1,16 +1,20 @@
 """What only the native kernel can get wrong: bounds, rounding, threads and 64-bit counts."""
 
-import ctypes
-import mmap
-import os
-
 import pytest
 import torch
 
 from ds_accel import ops
 from ds_accel.optim import FusedAdamW
 from ds_cpu._library import runnable_variants
-from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads, snapshot
+from support.adam import (
+    DTYPES,
+    Twins,
+    assert_identical,
+    check_huge_step,
+    make_params,
+    set_grads,
+    snapshot,
+)
 
 GUARD = 64
 
@@ -94,28 +98,6 @@ def test_a_step_allocates_nothing_in_proportion_to_the_model(native_kernel):
     assert max(event.cpu_memory_usage for event in profile.events()) < 1024
 
 
-def huge_zeros(count, tail):
-    """Zeros whose head is one small block mapped again and again; only the tail is real."""
-    block, head = 2**24, (count - tail) * 4
-    region = mmap.mmap(-1, count * 4, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    tensor = torch.frombuffer(region, dtype=torch.float32)
-    file, fixed = os.memfd_create("block"), 0x10
-    os.ftruncate(file, block)
-    for address in range(tensor.data_ptr(), tensor.data_ptr() + head, block):
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | fixed
-        arguments = map(ctypes.c_long, (address, block, 3, flags, file, 0))
-        assert ctypes.CDLL(None).mmap(*arguments) != -1
-    os.close(file)
-    return tensor
-
-
 def test_counts_beyond_two_to_the_31():
-    tail = 1003
-    param, grad, first, second = (huge_zeros(2**31 + tail, tail) for _ in range(4))
-    grad[-tail:] = 2
-    tensors = ops.AdamTensors([param], [grad], [first], [second], [torch.zeros(())])
     with ops.pin("adam", f"cpu-{runnable_variants()[-1]}"):
-        outcome = ops.adam(tensors, ops.AdamConfig(lr=0.25), max_grad_norm=1e9)
-    assert float(outcome.grad_norm) == pytest.approx(2 * tail**0.5)
-    torch.testing.assert_close(param[-tail:], torch.full((tail,), -0.25))
-    assert not param[: 2**22].any()
+        check_huge_step()

@@ -53,7 +53,9 @@ def test_a_step_is_a_few_launches_and_never_synchronizes(cuda):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         cuda.synchronize()
-    launches = [e.name for e in profile.events() if e.device_type.name == "CUDA" and "#" not in e.name]
+    launches = [
+        e.name for e in profile.events() if e.device_type.name == "CUDA" and "#" not in e.name
+    ]
     assert "update" in launches and len(launches) <= 7
 
 
@@ -121,7 +123,13 @@ def train_and_resume(rank, folder):
                 torch.manual_seed(steps[0])
                 model = Awkward()
                 pair = ds_train.prepare(
-                    model, stage, None, offload, params=groups_of(model), eps=1e-3, max_grad_norm=0.2
+                    model,
+                    stage,
+                    None,
+                    offload,
+                    params=groups_of(model),
+                    eps=1e-3,
+                    max_grad_norm=0.2,
                 )
                 if steps[0]:
                     ds_train.load_checkpoint(folder, *pair)
@@ -136,14 +144,28 @@ def train_and_resume(rank, folder):
 
 def test_every_stage_trains_and_resumes_as_on_the_cpu(tmp_path):
     options = {"backend": None, "NCCL_SOCKET_IFNAME": "lo"}
-    ((backend, on_gpu),) = run_ranks(train_and_resume, 1, tmp_path, DS_ACCEL_DEVICE="cuda", **options)
+    ((backend, on_gpu),) = run_ranks(
+        train_and_resume, 1, tmp_path, DS_ACCEL_DEVICE="cuda", **options
+    )
     ((_, on_cpu),) = run_ranks(train_and_resume, 1, tmp_path, **options)
     assert backend == "nccl"
     torch.testing.assert_close(on_gpu, on_cpu)
 
 
 def test_the_train_command():
-    arguments = "train --device cuda --stage 3 --dtype bf16 --task image --steps 150".split()
+    arguments = [
+        "train",
+        "--device",
+        "cuda",
+        "--stage",
+        "3",
+        "--dtype",
+        "bf16",
+        "--task",
+        "image",
+        "--steps",
+        "150",
+    ]
     output = run_cli(*arguments, NCCL_SOCKET_IFNAME="lo").stdout
     assert "cuda-triton" in output
     assert float(output.rpartition("accuracy ")[2].partition("%")[0]) >= 97

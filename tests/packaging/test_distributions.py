@@ -102,3 +102,29 @@ def test_without_a_compiler_the_build_fails_with_one_sentence(tmp_path):
     assert done.stderr == (
         "ds-accel-cpu needs a C compiler and none is on PATH: install gcc or set CC.\n"
     )
+
+
+def test_each_vendor_plugin_installs_with_the_core_alone_and_says_why_it_is_absent(dist, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(*dist.glob("ds_accel-*.whl"), *dist.glob("ds_accel_[xh]pu-*.whl"))
+    environment.install(*dist.glob("ds_accel_cuda-*.whl"))
+    devices = json.loads(environment.run("ds-accel", "devices", "--json").stdout)["devices"]
+    assert [device["name"] for device in devices] == ["cuda", "hpu", "xpu", "cpu"]
+    assert all(device["reason"] for device in devices)
+    names = zipfile.ZipFile(next(dist.glob("ds_accel_xpu-*.whl"))).namelist()
+    assert "ds_xpu/sycl/kernels.cpp" in names
+
+
+def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
+    examples = ROOT / "examples"
+    assert len((examples / "new_device/ds_accel_acme.py").read_text().splitlines()) < 40
+    environment = Environment(tmp_path)
+    environment.install(*dist.glob("*.whl"), examples / "new_device", examples / "kernel_only")
+    monkeypatch.setenv("ACME_CARDS", "0")
+    for plugin in ("acme", "numpy_bits"):
+        assert "No problems" in environment.run("ds-accel", "check", "--plugin", plugin).stdout
+    report = json.loads(environment.run("ds-accel", *TRAIN, "--device", "acme").stdout)
+    assert report["device"].startswith("acme")
+    rows = json.loads(environment.run("ds-accel", "ops", "--json").stdout)["ops"]
+    winners = [row["selected"] for row in rows if (row["op"], row["device"]) == ("packbits", "cpu")]
+    assert winners == ["numpy", *[f"cpu-{best_variant()}"] * 2]

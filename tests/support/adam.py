@@ -1,9 +1,14 @@
 """Our Adam beside its oracle: torch.optim in float64."""
 
 import copy
+import ctypes
+import mmap
+import os
 
+import pytest
 import torch
 
+from ds_accel import ops
 from ds_accel.optim import FusedAdam
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -67,3 +72,30 @@ class Twins:
                 torch.testing.assert_close(
                     wide(state[key]), wide(expected), rtol=1e-5, atol=2e-6 * size
                 )
+
+
+def huge_zeros(count, tail):
+    """Zeros whose head is one small block mapped again and again; only the tail is real."""
+    block, head = 2**24, (count - tail) * 4
+    region = mmap.mmap(-1, count * 4, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    tensor = torch.frombuffer(region, dtype=torch.float32)
+    file, fixed = os.memfd_create("block"), 0x10
+    os.ftruncate(file, block)
+    for address in range(tensor.data_ptr(), tensor.data_ptr() + head, block):
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | fixed
+        arguments = map(ctypes.c_long, (address, block, 3, flags, file, 0))
+        assert ctypes.CDLL(None).mmap(*arguments) != -1
+    os.close(file)
+    return tensor
+
+
+def check_huge_step():
+    """One step on more than 2^31 elements."""
+    tail = 1003
+    param, grad, first, second = (huge_zeros(2**31 + tail, tail) for _ in range(4))
+    grad[-tail:] = 2
+    tensors = ops.AdamTensors([param], [grad], [first], [second], [torch.zeros(())])
+    outcome = ops.adam(tensors, ops.AdamConfig(lr=0.25), max_grad_norm=1e9)
+    assert float(outcome.grad_norm) == pytest.approx(2 * tail**0.5)
+    torch.testing.assert_close(param[-tail:], torch.full((tail,), -0.25))
+    assert not param[: 2**22].any()

@@ -52,7 +52,18 @@ def test_a_folder_is_not_text(tmp_path):
         read_text(tmp_path)
 
 
-@pytest.mark.parametrize("arguments", ["--steps 0", "--lr nan", "--lr -1", "--heads 5", "--batch-size 2 --accumulate 3", "--plot a.txt", "--seed x"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--steps 0",
+        "--lr nan",
+        "--lr -1",
+        "--heads 5",
+        "--batch-size 2 --accumulate 3",
+        "--plot a.txt",
+        "--seed x",
+    ],
+)
 def test_bad_arguments_are_named(capsys, arguments):
     with pytest.raises(SystemExit):
         main([*SMALL, *arguments.split()])
@@ -77,7 +88,7 @@ def test_save_then_resume_on_other_ranks_with_a_plot(tmp_path, capsys, monkeypat
     assert main([*job, "--resume", saving[1], "--seed", "1"]) == 1
     assert "made with --seed 0" in capsys.readouterr().err
 
-    changes = "--ranks 2 --stage 3 --offload --accumulate 2".split()
+    changes = ["--ranks", "2", "--stage", "3", "--offload", "--accumulate", "2"]
     done = run_cli(*job, *saving, *changes, "--resume", saving[1], "--plot", tmp_path / "loss.png")
     assert json.loads(done.stdout)["held_out_loss"] == pytest.approx(straight, abs=1e-4)
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")

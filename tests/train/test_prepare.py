@@ -78,7 +78,9 @@ def test_each_stage_shards_what_it_says():
 
 
 def stack():
-    tied = nn.Sequential(nn.Embedding(7, 10), Block(), nn.TransformerEncoderLayer(10, 2, 16), nn.Linear(10, 7))
+    tied = nn.Sequential(
+        nn.Embedding(7, 10), Block(), nn.TransformerEncoderLayer(10, 2, 16), nn.Linear(10, 7)
+    )
     tied[-1].weight = tied[0].weight
     return tied
 
@@ -97,7 +99,9 @@ def from_meta(rank):
     assert [isinstance(module, FSDPModule) for module in model] == [False, True, True, False]
 
     torch.manual_seed(0)
-    with torch.device("meta"):  # its reset_parameters() redraws its layers, which are sharded by then
+    with torch.device(
+        "meta"
+    ):  # its reset_parameters() redraws its layers, which are sharded by then
         nested, unset = nn.Transformer(8, 2, 2, 2, 16, batch_first=True), Awkward()
     weight = gathered(ds_train.prepare(nested, 3)[0])["encoder.layers.0.linear1.weight"]
     assert not torch.equal(*weight.chunk(2))
@@ -117,7 +121,12 @@ def with_batch_norm(rank):
     outputs = []
     for stage in range(4):
         torch.manual_seed(0)
-        layers = [nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Linear(3, 3), nn.ReLU(inplace=True)]
+        layers = [
+            nn.Conv2d(1, 4, 3, bias=False),
+            nn.BatchNorm2d(4),
+            nn.Linear(3, 3),
+            nn.ReLU(inplace=True),
+        ]
         model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         model, optimizer = ds_train.prepare(model, stage, torch.bfloat16, eps=0.01)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 5)

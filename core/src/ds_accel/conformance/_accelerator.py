@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,9 @@ def _slow_ones(device: torch.device) -> Tensor:
 
 def _basics(accelerator: Accelerator, device: torch.device) -> None:
     require(accelerator.current_device() < accelerator.device_count(), "no device is current")
-    require(0 < accelerator.available_memory() <= accelerator.total_memory(), "memory figures clash")
+    require(
+        0 < accelerator.available_memory() <= accelerator.total_memory(), "memory figures clash"
+    )
     require(accelerator.memory_allocated() <= accelerator.max_memory_allocated(), "peak is too low")
     usable = accelerator.supported_dtypes()
     require(set(accelerator.native_dtypes()) <= set(usable), "a native dtype is not supported")
@@ -44,7 +47,9 @@ def _stream_order(accelerator: Accelerator, device: torch.device) -> None:
         with accelerator.stream(side):
             result += _slow_ones(device)[0, :8] * value
         accelerator.wait_for(side, result)
-        require((result + 0).tolist() == [value] * 8, "a read overtook the stream that it waited for")
+        require(
+            (result + 0).tolist() == [value] * 8, "a read overtook the stream that it waited for"
+        )
         accelerator.synchronize()
 
 
@@ -60,11 +65,14 @@ def _timers(accelerator: Accelerator, device: torch.device) -> None:
         accelerator.synchronize()
         elapsed = time.perf_counter() - start
     # Wide bounds: they are to catch wrong units, and timing only the queueing.
-    require(elapsed / 30 < timed < elapsed * 2, f"{elapsed:.2g} s of work was timed as {timed:.2g} s")
+    require(
+        elapsed / 30 < timed < elapsed * 2, f"{elapsed:.2g} s of work was timed as {timed:.2g} s"
+    )
 
 
 def _throttle(accelerator: Accelerator, device: torch.device) -> None:
-    throttle, events = accelerator.throttle(2), []
+    throttle = accelerator.throttle(2)
+    events: list[Any] = []
     for _ in range(6):
         with throttle:
             if not accelerator.handles_memory_backpressure():

@@ -71,9 +71,13 @@ class _Trial:
         for param, exact in zip(self.params, self.exact, strict=True):
             state = self.ours.state[param]
             weight = state.get("master", param)
-            _compare("the weight", weight, exact, tolerance * self.settings["lr"] * len(scales) + 3e-7)
+            _compare(
+                "the weight", weight, exact, tolerance * self.settings["lr"] * len(scales) + 3e-7
+            )
             nearest = weight.cpu().to(param.dtype)
-            require(torch.equal(nearest, param.cpu()), "a weight is not its master, rounded to nearest")
+            require(
+                torch.equal(nearest, param.cpu()), "a weight is not its master, rounded to nearest"
+            )
             for key, expected in self.oracle.state[exact].items():
                 _compare(key, state[key], expected, _TOLERANCE * float(expected.abs().max()))
 
@@ -134,7 +138,9 @@ def _non_finite(device: torch.device, dtype: torch.dtype) -> None:
         grad[-1] = poison
         trial.ours.step()
         require(trial.ours.step_skipped, f"a gradient of {poison} was not noticed")
-        require(all(map(torch.equal, trial.everything(), before)), "a skipped step changed something")
+        require(
+            all(map(torch.equal, trial.everything(), before)), "a skipped step changed something"
+        )
     trial.run((1,))
 
 

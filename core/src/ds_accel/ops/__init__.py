@@ -7,15 +7,15 @@ from ds_accel.ops._address_table import AddressTable
 from ds_accel.ops._bits import packbits, unpackbits
 
 __all__ = [
-    "AddressTable",
-    "packbits",
-    "unpackbits",
     "AdamConfig",
     "AdamKernel",
     "AdamOutcome",
     "AdamTensors",
+    "AddressTable",
     "KernelFactory",
     "adam",
+    "packbits",
     "pin",
     "selected_kernel",
+    "unpackbits",
 ]

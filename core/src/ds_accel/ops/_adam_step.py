@@ -13,7 +13,6 @@ from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors
 from ds_accel.ops._adam_plan import AdamPlan, Launch
 
 
-
 class AdamOutcome(NamedTuple):
     """Scalars on the device, so that a step needs no synchronize."""
 

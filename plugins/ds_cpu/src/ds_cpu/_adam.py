@@ -33,7 +33,9 @@ class Batch(ctypes.Structure):
 def pack_config(config: AdamConfig, grad_factor: float) -> array[float]:
     """`ds_adam_config` in adam.c."""
     moments = config.beta1, config.beta2, config.eps
-    return array("d", [float(config.lr), *moments, config.l2, config.decay, config.sign * grad_factor])
+    return array(
+        "d", [float(config.lr), *moments, config.l2, config.decay, config.sign * grad_factor]
+    )
 
 
 class NativeAdam(AdamKernel):

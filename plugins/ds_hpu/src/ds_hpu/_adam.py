@@ -73,7 +73,9 @@ def _call_op(columns: Sequence[list[Tensor]], config: AdamConfig, step: float) -
 
 
 def _scalar(value: float, like: Tensor) -> Tensor:
-    return torch.tensor([value], dtype=torch.float32, device="cpu").to(like.device, non_blocking=True)
+    return torch.tensor([value], dtype=torch.float32, device="cpu").to(
+        like.device, non_blocking=True
+    )
 
 
 def _mark_step() -> None:

@@ -25,13 +25,15 @@ class SyclAdam(AdamKernel):
     def sum_squares(self, batch: AdamTensors) -> Tensor:
         table = self._table
         launch("sum_squares", table.device, table.blocks[0], [*self._head(batch), self._sums])
-        plain, scaled = self._sums.sum(0, dtype=self._widest)
+        plain, scaled = self._sums.sum(0, dtype=self._widest).unbind()
         return plain + scaled * 2.0**80 * 2.0**80
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
         table = self._table
         lr = config.lr.to(table.device, torch.float32) if isinstance(config.lr, Tensor) else None
-        launch("count_step", table.device, _groups(table.count), [table.rows, table.count, grad_factor])
+        launch(
+            "count_step", table.device, _groups(table.count), [table.rows, table.count, grad_factor]
+        )
         whole = [*self._head(batch), _DTYPE_CODES[batch.params[0].dtype], grad_factor, lr]
         real = [float(config.lr) if lr is None else 0, config.sign, config.l2, config.decay]
         real += [1 - config.beta1, 1 - config.beta2, *config.log_betas, config.eps]

@@ -23,7 +23,12 @@ def ds_devices() -> list[DeviceOffer]:
 def ds_ops() -> list[KernelOffer]:
     ours = [
         KernelOffer(
-            op=op, name="xpu-sycl", device_type="xpu", probe=_probe_sycl, accepts=_accepts, load=load
+            op=op,
+            name="xpu-sycl",
+            device_type="xpu",
+            probe=_probe_sycl,
+            accepts=_accepts,
+            load=load,
         )
         for op, load in _KERNELS.items()
     ]

@@ -31,7 +31,9 @@ def launch(
 ) -> None:
     numbers = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in whole]
     packed = _ARGUMENTS.pack(*numbers, *[0] * (8 - len(numbers)), *real, *[0] * (10 - len(real)))
-    _call("ds_launch", _queue(device), kernels(device)[name], groups, GROUP_SIZE, packed, len(packed))
+    _call(
+        "ds_launch", _queue(device), kernels(device)[name], groups, GROUP_SIZE, packed, len(packed)
+    )
 
 
 @functools.cache

@@ -29,7 +29,11 @@ def obstacle() -> str | None:
     import torch
 
     runtime = loaded_runtime()
-    if not str(torch.version.xpu).startswith("2026") or not runtime or _soname(runtime) != SERVED_RUNTIME:
+    if (
+        not str(torch.version.xpu).startswith("2026")
+        or not runtime
+        or _soname(runtime) != SERVED_RUNTIME
+    ):
         return (
             f"our kernels need {SERVED_RUNTIME} (oneAPI 2026, torch 2.13), but this torch has "
             f"oneAPI {torch.version.xpu}; Adam uses torch's fused kernel instead"
@@ -38,13 +42,23 @@ def obstacle() -> str | None:
         return None
     if not (_headers(runtime) / "sycl/sycl.hpp").exists():
         return f"the SYCL headers are not in {_headers(runtime)}; reinstall intel-sycl-rt"
-    return None if shutil.which(_compiler()) else f"{_compiler()} is needed once, and is not on PATH"
+    return (
+        None if shutil.which(_compiler()) else f"{_compiler()} is needed once, and is not on PATH"
+    )
 
 
 def shim() -> Path:
     def build(output: Path) -> None:
         runtime = _runtime()
-        command = [_compiler(), "-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-I{_headers(runtime)}"]
+        command = [
+            _compiler(),
+            "-std=c++17",
+            "-O1",
+            "-w",
+            "-shared",
+            "-fPIC",
+            f"-I{_headers(runtime)}",
+        ]
         command += [str(SOURCES / "shim.cpp"), str(runtime), "-o", str(output)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -197,6 +197,10 @@ def update(
     lanes = tl.arange(0, BLOCK)
     if factor == factor:
         if (left >= BLOCK) & aligned:
-            update_block(addresses, scalars, start + lanes, lanes < left, PARAM, GRAD, AMSGRAD, True)
+            update_block(
+                addresses, scalars, start + lanes, lanes < left, PARAM, GRAD, AMSGRAD, True
+            )
         else:
-            update_block(addresses, scalars, start + lanes, lanes < left, PARAM, GRAD, AMSGRAD, False)
+            update_block(
+                addresses, scalars, start + lanes, lanes < left, PARAM, GRAD, AMSGRAD, False
+            )

@@ -1,7 +1,6 @@
 // A C interface to the SYCL runtime that torch has loaded. It is host code, so g++ can build it.
 // Each function returns null, or a message that lasts until this thread's next call.
 #include <fstream>
-#include <memory>
 #include <string>
 #include <sycl/sycl.hpp>
 
@@ -23,15 +22,15 @@ extern "C" const char *ds_compile(sycl::queue *queue, const char *source, const 
     return reporting([&] {
         auto unbuilt = experimental::create_kernel_bundle_from_source(
             queue->get_context(), experimental::source_language::sycl, std::string(source));
-        experimental::properties options{experimental::build_options{"-ffp-model=precise"}};
+        std::vector<std::string> flags{"-ffp-model=precise", "-fsycl-device-code-split=off"};
+        experimental::properties options{experimental::build_options{flags}};
         Bundle built = experimental::build(unbuilt, {queue->get_device()}, options);
-        for (const auto &image : built) {
-            auto spirv = image.ext_oneapi_get_backend_content();
-            std::ofstream file(path, std::ios::binary);
-            file.exceptions(std::ios::failbit | std::ios::badbit);
-            file.write(reinterpret_cast<const char *>(spirv.data()), spirv.size());
-            file.close();
-        }
+        if (built.end() - built.begin() != 1) throw std::runtime_error("expected one SPIR-V image");
+        auto spirv = built.begin()->ext_oneapi_get_backend_content();
+        std::ofstream file(path, std::ios::binary);
+        file.exceptions(std::ios::failbit | std::ios::badbit);
+        file.write(reinterpret_cast<const char *>(spirv.data()), spirv.size());
+        file.close();
     });
 }
 
