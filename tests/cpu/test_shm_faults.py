@@ -1,5 +1,6 @@
 """Dead, stalled and disagreeing ranks, and memory that runs out."""
 
+import atexit
 import os
 import resource
 import signal
@@ -225,3 +226,18 @@ def test_two_jobs_at_once_never_meet():
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, jobs))
     assert results == {1: [{2}, {2}], 100: [{200}, {200}]}
+
+
+def leave_without_waiting(rank):
+    tensor = torch.ones(2**20)
+    time.sleep(0.3 * rank)
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        atexit._run_exitfuncs()
+        os._exit(0)
+    work.wait()
+    return tensor.unique().tolist()
+
+
+def test_a_clean_exit_finishes_what_is_queued():
+    assert run_ranks(leave_without_waiting, 2, dying=[0]) == [None, [2]]

@@ -1,4 +1,4 @@
-"""`torch.xpu`, faked over a real SYCL queue on the OpenCL CPU device, whose memory is the host's."""
+"""`torch.xpu`, faked over a real SYCL queue on the OpenCL CPU device, which shares host memory."""
 
 import ctypes
 import os

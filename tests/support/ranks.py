@@ -1,5 +1,6 @@
 """Running a test's function on several ranks, forked from a server that has torch imported."""
 
+import atexit
 import contextlib
 import ctypes
 import inspect
@@ -103,6 +104,7 @@ def _host(ranks, isolate, env, job):
 
 def _rank(rank, file, name, arguments, backend, timeout, size, folder):
     try:
+        atexit._clear()  # those are the fork server's
         torch.set_num_threads(1)
         torch.manual_seed(0)
         signal.signal(signal.SIGINT, signal.default_int_handler)

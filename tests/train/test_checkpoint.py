@@ -195,3 +195,21 @@ def test_format_1_still_opens():
     assert len(tensors) == 2 * len(expected)
     for name, (key, value) in itertools.product(["weight", "bias"], expected.items()):
         assert tensors[name + key].unique().tolist() == [pytest.approx(value)]
+
+
+class Counting(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return {"count": self.count}
+
+    def set_extra_state(self, state):
+        self.count = state["count"]
+
+
+def test_a_modules_extra_state_is_restored(tmp_path):
+    model, fresh = Counting(1, 1), Counting(1, 1)
+    model.count = 5
+    save_checkpoint(tmp_path, model, FusedAdamW(model.parameters()))
+    load_checkpoint(tmp_path, fresh)
+    assert fresh.count == 5

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FSDPModule
 
 import ds_train
@@ -172,6 +173,7 @@ def diverge(rank):
     return gathered(model, lambda param: param.grad)["heads.1.bias"].tolist()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP cannot fill gaps")
 def test_ranks_that_diverge_get_an_error():
     assert run_ranks(diverge, 2) == [[0.5] * 4] * 2
 
@@ -192,3 +194,53 @@ def test_without_a_launcher_on_gloo_and_across_hosts():
     assert alone[-1] < alone[0]
     torch.testing.assert_close(run_ranks(losses, 2, backend="gloo")[0], alone)
     torch.testing.assert_close(run_ranks(losses, [[0, 1], [2]])[0], alone)
+
+
+def wrapped_and_evaluated_first(rank):
+    results = []
+    for stage in range(4):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(checkpoint_wrapper(nn.Linear(8, 8)) for _ in range(3)))
+        start = torch.cat([param.detach().flatten() for param in model.parameters()])
+        model, optimizer = ds_train.prepare(model, stage, lr=0.1, eps=0.1)
+        with torch.inference_mode():
+            model(torch.ones(8))
+        model(torch.ones(8) + rank).sum().backward()
+        optimizer.step()
+        results.append(torch.cat([param.flatten() for param in gathered(model).values()]) - start)
+    return results
+
+
+def test_checkpoint_wrappers_and_an_early_inference_pass():
+    moves = run_ranks(wrapped_and_evaluated_first, 2)[0]
+    assert moves[0].all()
+    torch.testing.assert_close(moves[1:], moves[:-1])
+
+
+class Caching(nn.Linear):
+    def forward(self, x, cache):
+        cache["seen"] = x.dtype
+        return super().forward(x)
+
+
+def odd_models(rank):
+    cache = {}
+    ds_train.prepare(Caching(2, 2), 3, torch.bfloat16)[0](torch.ones(2), cache)
+    assert cache == {"seen": torch.bfloat16}
+
+    with torch.device("meta"):
+        recurrent, masked = nn.LSTM(4, 4), nn.Linear(4, 4)
+        masked.register_buffer("mask", torch.ones(4, dtype=torch.bool))
+    assert ds_train.prepare(recurrent, 3)[0](torch.ones(2, 4))[0].isfinite().all()
+    with pytest.raises(ValueError, match="left mask unset"):
+        ds_train.prepare(masked)
+
+    model, optimizer = ds_train.prepare(Awkward(), 1)
+    model.requires_grad_(True)
+    with pytest.raises(DsAccelError) as caught:
+        optimizer.step()
+    return str(caught.value)
+
+
+def test_caches_recurrent_layers_unset_masks_and_thawing():
+    assert "blocks.0.up.weight was frozen" in run_ranks(odd_models, 2)[0]

@@ -193,7 +193,11 @@ def _through_dcp(function: Callable[..., object], tensors: dict[str, Any], data:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            function(tensors, checkpoint_id=data, planner=planner(flatten_state_dict=False))
+            function(
+                tensors,
+                checkpoint_id=data,
+                planner=planner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            )
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise CheckpointError(f"rank {rank} could not read or write its part: {cause}") from error

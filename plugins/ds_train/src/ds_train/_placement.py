@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
+
+_UNSET_BYTE = 0xA5
 
 Initializer = Callable[[nn.Module], object]
 
@@ -60,7 +62,8 @@ def place(
 ) -> None:
     """Each of `units` is sharded as soon as it is placed, so the whole model is never in memory."""
     from_meta = is_meta(model)
-    names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    prefixes = {module: name and f"{name}." for name, module in model.named_modules()}
+    allocated: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
     visited: set[nn.Module] = set()
     sharded: set[nn.Module] = set()
 
@@ -68,15 +71,17 @@ def place(
         for module in root.modules():
             if module not in sharded:
                 for name, tensor in _own(module):
-                    if from_meta and tensor.is_floating_point() and tensor.isnan().any():
-                        raise ValueError(f"initialising left {names[id(tensor)]} unset")
+                    if from_meta and _is_unset(tensor):
+                        raise ValueError(f"initialising left {prefixes[module]}{name} unset")
                     _move(tensor, device, dtype_of(module, name, tensor, dtype))
 
     def visit(module: nn.Module) -> None:
         visited.add(module)
-        for _, tensor in _own(module):
+        for name, tensor in _own(module):
             if tensor.is_meta:
-                _allocate(tensor, device)
+                if tensor not in allocated:
+                    allocated[tensor] = _unset_like(tensor, device)
+                setattr(module, name, allocated[tensor])
         for child in module.children():
             if child not in visited:
                 visit(child)
@@ -86,19 +91,27 @@ def place(
         if module in units or module is model:
             settle(module)
         if module in units:
+            whole = set(module.parameters())
             shard(module)
             sharded.update(module.modules())
+            for tensor in [old for old, new in allocated.items() if new in whole]:
+                del allocated[tensor]  # or the whole weights would outlive their sharding
 
     with torch.no_grad():
         visit(model)
 
 
 def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    def differs(leaf: object) -> bool:
+        return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != dtype
+
+    def cast(argument: Any) -> Any:
+        if not any(map(differs, tree_leaves(argument))):
+            return argument  # itself, since the model may write to a container
+        return tree_map(lambda leaf: leaf.to(dtype) if differs(leaf) else leaf, argument)
 
     def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return tree_map_only(Tensor, cast, (args, kwargs))
+        return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
 
     model.register_forward_pre_hook(hook, with_kwargs=True)
 
@@ -113,16 +126,26 @@ def broadcast(tensor: Tensor) -> None:
 
 
 def _own(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    return [(n, t) for n, t in (module._parameters | module._buffers).items() if t is not None]
 
 
-def _allocate(tensor: Tensor, device: torch.device) -> None:
-    # NaN shows what no initialiser reaches. Swapping keeps the object, and so keeps it tied.
-    real = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device=device)
+def _unset_like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Real memory, marked so that what no initialiser reaches can be found."""
+    real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if real.is_floating_point():
+        real.fill_(math.nan)
+    else:
+        real.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     vars(real).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, real)
+    return real
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((tensor.flatten().view(torch.uint8) == _UNSET_BYTE).all())
 
 
 def _move(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:

@@ -81,6 +81,7 @@ def prepare(
         _placement.cast_inputs(model, dtype)
 
     groups = [{**g, "params": list(map(model.get_parameter, g["params"]))} for g in groups]
+    optimizer: torch.optim.Optimizer
     if stage >= 2:
         optimizer = make(groups)
         _sharded.connect(model, optimizer, find_unused_parameters)
@@ -92,10 +93,29 @@ def prepare(
         find_unused_parameters=find_unused_parameters,
     )
     if stage == 0:
-        return replicated, make(groups)
-    from ds_train._partitioned import PartitionedAdam
+        optimizer = make(groups)
+    else:
+        from ds_train._partitioned import PartitionedAdam
 
-    return replicated, PartitionedAdam(groups, make, device)
+        optimizer = PartitionedAdam(groups, make, device)
+    _refuse_thawing(model, optimizer)
+    return replicated, optimizer
+
+
+def _refuse_thawing(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """DDP averages only what was trainable at the start, so anything else would drift apart."""
+    frozen = {name: param for name, param in model.named_parameters() if not param.requires_grad}
+
+    def check(*_: object) -> None:
+        for name, param in frozen.items():
+            if param.requires_grad:
+                raise ds_accel.DsAccelError(
+                    f"{name} was frozen at prepare(), so stages 0 and 1 cannot train it; "
+                    "freeze it after prepare() instead"
+                )
+
+    if frozen and dist.get_world_size() > 1:
+        optimizer.register_step_pre_hook(check)
 
 
 def _check(model: nn.Module, stage: int, dtype: torch.dtype | None, offload: bool) -> None:

@@ -24,7 +24,10 @@ def shard(unit: nn.Module, mesh: DeviceMesh, reshard: bool) -> None:
         if not param.is_contiguous():
             param.data = param.data.contiguous()
     unit.register_forward_hook(_own_outputs)
-    fully_shard(unit, mesh=mesh, reshard_after_forward=reshard)
+    sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=reshard)
+    # FSDP keeps the tensors of its first gather, so that must not happen in inference mode.
+    sharded.unshard()
+    sharded.reshard()
 
 
 def connect(model: Any, optimizer: torch.optim.Optimizer, find_unused_parameters: bool) -> None:
@@ -81,6 +84,13 @@ class _BufferSync:
         self._due = torch.is_grad_enabled()
 
 
+def _places(root: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    for module in root.modules():
+        for name, param in module._parameters.items():
+            if param is not None:
+                yield (module, name), param
+
+
 class _Usage:
     """Which parameters got a gradient, and in which order the units ran.
 
@@ -88,35 +98,35 @@ class _Usage:
     """
 
     def __init__(self, model: Any) -> None:
-        self._params = dict(model.named_parameters())
-        self._used: set[str] = set()
+        # By place rather than by name, since wrappers rewrite names.
+        self._sharded = dict(_places(model))
+        self._params = list(dict.fromkeys(self._sharded.values()))
+        self._hooked: set[Tensor] = set()
+        self._used: set[Tensor] = set()
         self._route = 0
-        self._hooked: set[str] = set()
         self._fills_gaps = hasattr(model, "set_reduce_scatter_unused_params")
         if self._fills_gaps:
             model.set_reduce_scatter_unused_params(True)
-        units: list[Any] = [
-            (name, m) for name, m in model.named_modules() if isinstance(m, FSDPModule)
-        ]
-        for number, (prefix, unit) in enumerate(units, start=1):
-            unit.register_forward_pre_hook(functools.partial(self._enter, number, prefix))
+        units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for number, unit in enumerate(units, start=1):
+            unit.register_forward_pre_hook(functools.partial(self._enter, number))
 
-    def _enter(self, number: int, prefix: str, unit: nn.Module, args: Any) -> None:
+    def _enter(self, number: int, unit: nn.Module, args: Any) -> None:
         self._route = (self._route * 1_000_003 + number) % (2**31 - 1)
-        for name, param in unit.named_parameters(prefix):
+        for place, gathered in _places(unit):
             # FSDP has just swapped in its gathered parameters, which it keeps from step to step.
-            gathered = name in self._params and param is not self._params[name]
-            if gathered and param.requires_grad and name not in self._hooked:
-                self._hooked.add(name)
-                param.register_post_accumulate_grad_hook(functools.partial(self._note, name))
+            param = self._sharded.get(place, gathered)
+            if gathered is not param and gathered.requires_grad and param not in self._hooked:
+                self._hooked.add(param)
+                gathered.register_post_accumulate_grad_hook(functools.partial(self._note, param))
 
-    def _note(self, name: str, param: Tensor) -> None:
-        self._used.add(name)
+    def _note(self, param: Tensor, gathered: Tensor) -> None:
+        self._used.add(param)
 
     def settle(self, *_: object) -> None:
-        facts = [self._route, *(name in self._used for name in self._params)]
+        facts = [self._route, *(p in self._used or p not in self._hooked for p in self._params)]
         self._route, self._used = 0, set()
-        device = next(iter(self._params.values())).device
+        device = self._params[0].device
         extremes = torch.tensor(
             [facts, [-fact for fact in facts]], dtype=torch.int32, device=device
         )
@@ -129,6 +139,6 @@ class _Usage:
             )
         if highest != lowest and not self._fills_gaps:
             raise DsAccelError("ranks used different parameters; that needs torch 2.13 or stage 1")
-        for param, used in zip(self._params.values(), highest[1:], strict=True):
+        for param, used in zip(self._params, highest[1:], strict=True):
             if not used:  # no gradient, rather than FSDP's zeros, or it would decay
                 param.grad = None

@@ -6,6 +6,8 @@ peer late moves to a background thread, where later ones then queue behind it.
 
 from __future__ import annotations
 
+import atexit
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -81,6 +83,7 @@ class Sequencer:
             if self._worker is None:
                 self._worker = threading.Thread(target=self._serve, name="ds_shm", daemon=True)
                 self._worker.start()
+                atexit.register(self._finish_at_exit)
             self._queued.notify()
         if threading.current_thread() is self._worker:
             while not work.is_completed():  # a future's callback called us, and may wait for this
@@ -115,10 +118,16 @@ class Sequencer:
         with self.lock:
             worker, self._worker = self._worker, None
             self._queued.notify()
+        atexit.unregister(self._finish_at_exit)
         if worker and worker is not threading.current_thread():
             worker.join()
         with self.lock:
             self.fail("it destroyed the group")
+
+    def _finish_at_exit(self) -> None:
+        """Peers need our part of what is queued, unless we are leaving because of an error."""
+        if not hasattr(sys, "last_value"):
+            self.close()
 
     def _serve(self) -> None:
         while True:

@@ -59,9 +59,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        if qkv.is_cpu:  # on short sequences, torch's bf16 attention is the slower one there
+            qkv = qkv.float()
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        x = x + self.projection(mixed.to(x.dtype).transpose(1, 2).flatten(2))
         result: Tensor = x + self.mlp(x)
         return result
 
