@@ -51,9 +51,8 @@ def groups_of(model):
 def batch(step):
     tokens = torch.randint(1, VOCABULARY, (24, 6), generator=torch.Generator().manual_seed(step))
     if step % 2 == 0:
-        tokens[: 1 if torch.__version__ >= "2.13" else None, 0] = (
-            0  # older FSDP needs all to use it
-        )
+        users = 1 if torch.__version__ >= "2.13" else None  # older FSDP needs all ranks to agree
+        tokens[:users, 0] = 0
     return tokens
 
 

@@ -189,15 +189,13 @@ def _check_visible(data: Path) -> None:
 
 
 def _through_dcp(function: Callable[..., object], tensors: dict[str, Any], data: Path) -> None:
-    planner = dcp.DefaultSavePlanner if function is dcp.save else dcp.DefaultLoadPlanner
+    kind = dcp.DefaultSavePlanner if function is dcp.save else dcp.DefaultLoadPlanner
+    # Either flattening would load what is not a tensor into a copy of our dict.
+    planner = kind(flatten_state_dict=False, flatten_sharded_tensors=False)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            function(
-                tensors,
-                checkpoint_id=data,
-                planner=planner(flatten_state_dict=False, flatten_sharded_tensors=False),
-            )
+            function(tensors, checkpoint_id=data, planner=planner)
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise CheckpointError(f"rank {rank} could not read or write its part: {cause}") from error
