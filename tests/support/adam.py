@@ -66,7 +66,7 @@ class Twins:
             state = self.ours.state.get(param, {})
             weight = state.get("master", param)
             torch.testing.assert_close(wide(weight), exact.detach(), rtol=3e-6, atol=1e-6)
-            assert torch.equal(weight.to(param.dtype), param)
+            assert torch.equal(weight.to(param), param)
             for key, expected in self.oracle.state.get(exact, {}).items():
                 size = float(expected.abs().max()) if expected.numel() else 0
                 torch.testing.assert_close(

@@ -49,7 +49,7 @@ class Site:
         self.install(name, source, **options)
 
     def cli(self, *arguments, **env):
-        return run_cli(*arguments, PYTHONPATH=str(self.path), **env)
+        return run_cli(*arguments, PYTHONPATH=os.pathsep.join(sys.path), **env)
 
     def unload(self):
         for module in self.modules:
