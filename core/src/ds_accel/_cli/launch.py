@@ -18,12 +18,15 @@ from ds_accel._selection import get_accelerator
 from ds_accel.errors import DsAccelError
 from ds_accel.host import HostAccelerator
 
+_TORCHRUNS_PORT = 29500
+
 
 def main(argv: Sequence[str]) -> int:
     parser = torchrun.get_args_parser()
     parser.prog = "ds-accel launch"
     parser.description = f"{CORE_COMMANDS['launch']}. The other options are torchrun's."
     parser.add_argument("-n", dest="nproc_per_node", metavar="N", help="ranks on this machine")
+    parser.set_defaults(master_port=None)  # older torch has a fixed one, on which jobs would clash
     options = parser.parse_args(argv)
     if not options.nproc_per_node.isdecimal() or int(options.nproc_per_node) < 1:
         parser.error(f"-n takes a whole number of at least 1, not {options.nproc_per_node!r}")
@@ -38,6 +41,8 @@ def main(argv: Sequence[str]) -> int:
     if options.nnodes in ("1", "1:1") and not meeting_place:
         options.standalone, options.local_addr = True, "127.0.0.1"
         environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    elif options.master_port is None:
+        options.master_port = _TORCHRUNS_PORT
     python = [] if options.no_python else [sys.executable, "-u", *["-m"] * options.module]
     options.training_script_args = [*python, options.training_script, *options.training_script_args]
     options.training_script, options.module, options.no_python = rank.__name__, True, False
