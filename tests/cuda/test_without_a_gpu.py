@@ -51,9 +51,10 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert len(kernels) == 17
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    # Enough for every element that a thread reads. AMD has twice the threads in a block.
+    needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
     for kernel in kernels:
-        # Each thread has 8 elements of each of four tensors or more; a load takes 4 or 8.
-        assert kernel["wide"] >= {"update": 8, "sum_squares": 4}.get(kernel["kernel"], 0), kernel
+        assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 
 
 @pytest.fixture

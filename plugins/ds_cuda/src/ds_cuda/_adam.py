@@ -11,7 +11,7 @@ from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors, AddressTable
 from ds_cuda._kernels import adam as kernels
 from ds_cuda._launch import DTYPE_CODES, on_device
 
-UPDATE_BLOCK, UPDATE_WARPS = 1024, 4
+UPDATE_BLOCK, UPDATE_WARPS = 2048, 8  # 1024 with 4 is 3% faster on Hopper, but spills
 NORM_BLOCK, NORM_WARPS = 8192, 8
 _COUNT_BLOCK = 128
 
