@@ -12,7 +12,6 @@ from ds_cpu_plugin import VARIANTS
 
 ABI = 3
 VARIANT_VARIABLE = "DS_CPU_ISA"
-DTYPE_NAMES = ("torch.float32", "torch.bfloat16", "torch.float16")  # in the order of ds_cpu.h
 
 PATH = Path(__file__).with_name("libds_cpu.so")
 

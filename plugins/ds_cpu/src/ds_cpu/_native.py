@@ -10,11 +10,9 @@ from collections.abc import Callable
 import torch
 
 from ds_accel import FallbackWarning
-from ds_cpu._library import DTYPE_NAMES, library
+from ds_cpu._library import library
 
-DTYPE_CODES: dict[torch.dtype, int] = {
-    getattr(torch, name.removeprefix("torch.")): code for code, name in enumerate(DTYPE_NAMES)
-}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in ds_cpu.h
 
 
 @functools.cache
