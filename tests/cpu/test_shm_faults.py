@@ -125,9 +125,12 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(hosts):
 def bad_arguments(rank):
     freed = torch.ones(4)
     inference_all_reduce(freed)
+    view = freed[2:]
+    inference_all_reduce(view)
     freed.untyped_storage().resize_(0)
     for call, message in [
         (lambda: inference_all_reduce(freed), "freed"),
+        (lambda: inference_all_reduce(view), "freed"),
         (lambda: inference_all_reduce(torch.ones(4, device="meta")), "CPU tensors"),
         (lambda: inference_all_reduce(torch.ones(1).expand(4)), "expanded"),
         (lambda: inference_all_reduce(torch.ones(4).long(), ReduceOp.AVG), "int64 with AVG"),

@@ -37,7 +37,9 @@ def with_shortcut(general: AllReduce, transport: Transport, sequencer: Sequencer
             if op is same_op and same_layout(tensor):
                 with lock:
                     arguments[3] = pointer = tensor.data_ptr()
-                    if mailbox and pointer and not backlog and sequencer.failure is None:
+                    # A freed view's address is just its offset, so a high one needs no look.
+                    backed = pointer > 2**40 or (pointer and tensor.untyped_storage().nbytes())
+                    if mailbox and backed and not backlog and sequencer.failure is None:
                         mark_modified((tensor,))
                         if status := start(arguments):
                             sequencer.advance(mailbox.finish(status, transport.watchdog()), True)
