@@ -24,7 +24,7 @@ def test_the_kernels_conform_in_the_interpreter(triton):
     arguments = ["check", "--plugin", "cuda", "--simulate", "--json"]
     done = run_cli(*arguments, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     kernels = [r for r in json.loads(done.stdout)["results"] if "cuda-triton" in r["subject"]]
-    assert len({result["subject"] for result in kernels}) == 9
+    assert len({result["subject"] for result in kernels}) == 3 * len(_plugin._KERNELS)
     assert {(result["status"], result["where"]) for result in kernels} == {("passed", "simulated")}
 
 
@@ -33,6 +33,7 @@ def test_tight_agreement_with_float64_in_the_interpreter(triton):
         import torch
         from ds_accel import ops
         from support.adam import DTYPES, Twins, make_params
+        torch.manual_seed(0)
         with ops.pin("adam", "cuda-triton", simulate=True):
             for dtype in DTYPES:
                 Twins(make_params(dtype=dtype), lr=0.1, amsgrad=True, clip=1.0).run(2)
@@ -49,7 +50,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 17
+    assert len(kernels) == 23
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # Enough for every element that a thread reads. AMD has twice the threads in a block.
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}

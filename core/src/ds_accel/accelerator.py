@@ -206,6 +206,13 @@ class Accelerator:
         if hasattr(self.module, "empty_cache"):
             self.module.empty_cache()
 
+    def cache_memory(self, enabled: bool = True) -> bool:
+        """Where the allocator does not already, keep freed memory for reuse until `empty_cache`.
+
+        It holds for the whole process. Returns whether the plugin is now doing so.
+        """
+        return False
+
     def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor with the same values that the device can copy asynchronously."""
         return tensor if self.device_type == "cpu" else tensor.pin_memory()

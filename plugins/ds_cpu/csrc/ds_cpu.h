@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 3
+#define DS_ABI 4
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
@@ -33,9 +33,18 @@ typedef struct {
     float step_size, unbias2, eps;
 } ds_adam_scalars;
 
+/* Adam with no master. The gradient is of the parameter's dtype; `copy`, in bf16, may be null. */
+typedef struct {
+    void *param;
+    const void *grad;
+    void *first, *second, *copy;
+    int64_t param_dtype, state_dtype, undo;
+} ds_bare_adam_run;
+
 /* What kernels.c provides, once for each instruction set. All are single-threaded. */
 typedef struct {
     void (*adam)(const ds_adam_run *, const ds_adam_scalars *, int64_t count);
+    void (*bare_adam)(const ds_bare_adam_run *, const ds_adam_scalars *, int64_t at, int64_t end);
     double (*sum_squares)(const void *, int dtype, int64_t count);
     /* Combines the sources in order. `out` may be one of them. */
     void (*reduce)(void *out, const void *const *sources, int n, int dtype, int op, int64_t count);

@@ -1,5 +1,6 @@
 /* The one kernel source, compiled once for each instruction set. */
 #include "kernels/adam.h"
+#include "kernels/bare_adam.h"
 #include "kernels/bits.h"
 #include "kernels/reduce.h"
 
@@ -8,6 +9,7 @@
 
 const ds_kernels TABLE(DS_VARIANT) = {
     .adam = adam,
+    .bare_adam = bare_adam,
     .sum_squares = sum_squares,
     .reduce = reduce,
     .packbits = packbits,

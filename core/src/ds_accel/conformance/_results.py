@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch import Tensor
+
+Cases = Mapping[str, Callable[[torch.device, torch.dtype], None]]
 Status = Literal["passed", "failed", "declined", "not run"]
 
 
@@ -15,6 +20,15 @@ class ContractError(Exception):
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise ContractError(problem)
+
+
+def require_close(ours: Tensor, exact: Tensor, what: str, slack: float = 1e-5) -> None:
+    """Within one rounding to our dtype, plus `slack` of the largest exact value."""
+    require(ours.shape == exact.shape, f"{what} has shape {tuple(ours.shape)}")
+    exact = exact.detach().cpu().double()
+    error = (ours.cpu().double() - exact).abs()
+    allowed = exact.abs() * torch.finfo(ours.dtype).eps * 0.51 + slack * exact.abs().max()
+    require((error <= allowed).all(), f"{what} is wrong by up to {float(error.max()):.3g}")
 
 
 @dataclass(frozen=True)

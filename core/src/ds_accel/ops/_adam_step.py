@@ -49,6 +49,18 @@ def adam(
         return run_step([group], max_grad_norm, grad_scale)
 
 
+class PlannedAdam:
+    """`adam` for a caller that steps the same tensors again: it validates when they change."""
+
+    _plan: AdamPlan | None = None
+
+    def step(self, tensors: AdamTensors, config: AdamConfig) -> None:
+        with torch.no_grad():
+            if self._plan is None or not self._plan.fits(tensors):
+                self._plan = AdamPlan(tensors)
+            run_step([PlannedGroup(self._plan, tensors, config)], None, None)
+
+
 def check_max_grad_norm(value: object) -> None:
     if value is None:
         return

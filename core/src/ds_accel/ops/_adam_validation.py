@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.ops._adam_contract import HALF_DTYPES, AdamTensors, state_dtype
-from ds_accel.ops._layout import check_disjoint, check_plain, check_writable
+from ds_accel.ops._layout import check_disjoint, check_like, check_plain, check_writable
 
 _REAL = (torch.float32, torch.float64, *HALF_DTYPES)
 _COMPLEX = (torch.complex64, torch.complex128)
@@ -36,7 +36,7 @@ def validate_parameter(param: Tensor, grad: Tensor, what: str) -> None:
         raise TypeError(f"{what} is {param.dtype}, which Adam does not support")
     check_writable(param, what)
     grad_dtypes = (param.dtype,) if param.is_complex() else _REAL
-    _expect(grad, f"the gradient of {what}", param.shape, param.device, grad_dtypes)
+    check_like(grad, f"the gradient of {what}", param.shape, param.device, grad_dtypes)
 
 
 def _validate_entry(
@@ -57,23 +57,7 @@ def _validate_entry(
     home = torch.device("cpu") if host_state else param.device
     written = [(tensor, f"the {name} of {what}") for name, tensor in state.items()]
     for tensor, name in written:
-        _expect(tensor, name, param.shape, home, (state_dtype(param.dtype),))
+        check_like(tensor, name, param.shape, home, (state_dtype(param.dtype),))
     step = (tensors.steps[index], f"the step of {what}")
-    _expect(*step, torch.Size(), home, (torch.float32,))
+    check_like(*step, torch.Size(), home, (torch.float32,))
     return [(param, what), step, *written]
-
-
-def _expect(
-    tensor: Tensor,
-    what: str,
-    shape: torch.Size,
-    device: torch.device,
-    dtypes: tuple[torch.dtype, ...],
-) -> None:
-    check_plain(tensor, what)
-    if tensor.shape != shape:
-        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{what} is on {tensor.device}, not {device}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{what} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")

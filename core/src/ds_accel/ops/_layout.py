@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +26,23 @@ def check_plain(tensor: object, what: str) -> None:
         needed = tensor.storage_offset() + _span(tensor)
         if tensor.untyped_storage().nbytes() < needed * tensor.element_size():
             raise ValueError(f"the memory of {what} has been freed")
+
+
+def check_like(
+    tensor: Tensor,
+    what: str,
+    shape: Sequence[int],
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+) -> None:
+    check_plain(tensor, what)
+    if tensor.shape != shape:
+        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{what} is on {tensor.device}, not {device}")
+    if tensor.dtype not in dtypes:
+        names = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise TypeError(f"{what} is {tensor.dtype}, not {names}")
 
 
 def check_writable(tensor: Tensor, what: str) -> None:
@@ -107,6 +125,27 @@ def lies_like(tensor: Tensor, model: Tensor) -> bool:
         ours == theirs or size == 1
         for ours, theirs, size in zip(tensor.stride(), model.stride(), model.shape, strict=True)
     )
+
+
+@contextlib.contextmanager
+def flat_views(tensors: Sequence[Tensor], read_only: Container[int]) -> Iterator[list[Tensor]]:
+    """Tensors of one shape as flat memory in one order, for a kernel that works element by element.
+
+    Only those that need it are copied. The ones that may be written are then marked as modified.
+    """
+    model = tensors[0] if is_dense(tensors[0]) else torch.empty_like(tensors[0], device="meta")
+    staged = [
+        tensor
+        if lies_like(tensor, model)
+        else torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        for tensor in tensors
+    ]
+    yield [tensor.as_strided((tensor.numel(),), (1,)) for tensor in staged]
+    written = [index for index in range(len(tensors)) if index not in read_only]
+    for index in written:
+        if staged[index] is not tensors[index]:
+            tensors[index].copy_(staged[index])
+    torch.autograd.graph.increment_version([tensors[index] for index in written])
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -8,7 +8,7 @@ import torch
 
 from ds_accel import ConfigurationError
 from ds_accel.host import HostAccelerator
-from ds_cpu import BACKEND, _cgroups, _fast_bf16, _fast_fp32, _overrides
+from ds_cpu import BACKEND, _allocator, _cgroups, _fast_bf16, _fast_fp32, _overrides
 
 
 class CpuAccelerator(HostAccelerator):
@@ -30,6 +30,13 @@ class CpuAccelerator(HostAccelerator):
         limits = _cgroups.memory_limits()
         return min([super().available_memory(), *(limit.available for limit in limits)])
 
+    def cache_memory(self, enabled: bool = True) -> bool:
+        wanted = _is_wanted("DS_CPU_CACHE_MEMORY", enabled, _allocator.is_ours_to_tune())
+        return _allocator.switch(wanted)
+
+    def empty_cache(self) -> None:
+        _allocator.release()
+
     def fast_bf16(self, enabled: bool = True) -> bool:
         needed = torch.bfloat16 not in self.native_dtypes()
         return _switch(_fast_bf16.WRAPPERS, "DS_CPU_FAST_BF16", enabled, needed)
@@ -46,11 +53,15 @@ class CpuAccelerator(HostAccelerator):
         return native
 
 
-def _switch(wrappers: _overrides.Wrappers, variable: str, enabled: bool, needed: bool) -> bool:
+def _is_wanted(variable: str, enabled: bool, needed: bool) -> bool:
     setting = os.environ.get(variable) or "auto"
     if setting not in ("auto", "0", "1"):
         raise ConfigurationError(f"{variable} takes auto, 0 or 1, not {setting!r}")
-    on = bool(enabled) and (needed if setting == "auto" else setting == "1")
+    return bool(enabled) and (needed if setting == "auto" else setting == "1")
+
+
+def _switch(wrappers: _overrides.Wrappers, variable: str, enabled: bool, needed: bool) -> bool:
+    on = _is_wanted(variable, enabled, needed)
     _overrides.switch(wrappers, on)
     return on
 

@@ -1,4 +1,4 @@
-"""The native Adam kernel: every tensor of a batch in one call."""
+"""The native Adam kernels. `adam` takes every tensor of a batch in one call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
+from ds_accel.ops import AdamConfig, AdamKernel, AdamScalars, AdamTensors
 from ds_cpu import _library
 from ds_cpu._native import DTYPE_CODES, function
 
@@ -76,3 +76,24 @@ class NativeAdam(AdamKernel):
 
 def adam(variant: str) -> Any:
     return functools.partial(NativeAdam, variant)
+
+
+def bare_adam(variant: str) -> Any:
+    return functools.partial(_bare_adam, _library.kernels(variant))
+
+
+def _bare_adam(
+    kernels: int,
+    param: Tensor,
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    copy: Tensor | None,
+    scalars: AdamScalars,
+    undo: bool,
+) -> None:
+    addresses = [0 if t is None else t.data_ptr() for t in (param, grad, first, second, copy)]
+    run = array("Q", [*addresses, DTYPE_CODES[param.dtype], DTYPE_CODES[first.dtype], undo])
+    numbers = array("f", scalars)
+    structures = run.buffer_info()[0], numbers.buffer_info()[0]
+    function("ds_bare_adam", 5)(kernels, *structures, len(param), torch.get_num_threads())

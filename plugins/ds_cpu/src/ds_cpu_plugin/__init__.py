@@ -15,7 +15,12 @@ VARIANTS = {  # slowest first
 }.get(platform.machine(), ("baseline",))
 
 # Each module has a function named after the op, which gives the kernel for a variant.
-_OP_MODULES = {"adam": "_adam", "packbits": "_bits", "unpackbits": "_bits"}
+_OP_MODULES = {
+    "adam": "_adam",
+    "bare_adam": "_adam",
+    "packbits": "_bits",
+    "unpackbits": "_bits",
+}
 
 
 @hookimpl

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ds_cuda._kernels import bits as kernels
-from ds_cuda._launch import DTYPE_CODES, on_device
+from ds_cuda._launch import DTYPE_CODES, on_device, stored
 
 BYTES_PER_PROGRAM = 512
 
@@ -22,8 +21,11 @@ def unpackbits(bits: Tensor, values: Tensor) -> None:
 
 
 def _run(kernel: Any, values: Tensor, bits: Tensor) -> None:
-    stored = values.view(torch.uint16) if values.dtype == torch.bfloat16 else values
     with on_device(values.device):
         kernel[(-(-len(bits) // BYTES_PER_PROGRAM),)](
-            stored, bits, len(values), DTYPE=DTYPE_CODES[values.dtype], BYTES=BYTES_PER_PROGRAM
+            stored(values),
+            bits,
+            len(values),
+            DTYPE=DTYPE_CODES[values.dtype],
+            BYTES=BYTES_PER_PROGRAM,
         )

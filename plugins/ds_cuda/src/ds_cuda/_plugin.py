@@ -9,6 +9,7 @@ from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
 
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
+    "bare_adam": "ds_cuda._bare_adam:bare_adam",
     "packbits": "ds_cuda._bits:packbits",
     "unpackbits": "ds_cuda._bits:unpackbits",
 }
