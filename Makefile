@@ -14,7 +14,7 @@ demo: install
 	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel train --ranks 2 --stage 2 --dtype bf16
 
 test: install $(VENV)/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 soak: install $(VENV)/.test
 	$(BIN)/python -m pytest -m soak
@@ -30,6 +30,7 @@ bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/deepspeed_switch.py --cold
 
 install: $(VENV)/.packages
 

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "DS_CPU_ISA": "avx2"}
+
 
 def race(
     contenders: Mapping[str, Callable[[], object]],

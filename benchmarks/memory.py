@@ -14,7 +14,7 @@ import ds_accel
 import ds_train
 from ds_accel import distributed
 from harness import launch_self
-from training import DTYPES, build, loss_of
+from workload import DTYPES, build, loss_of
 
 
 def measure(stage: int, dtype: str) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -19,26 +18,15 @@ from torch import nn
 import ds_accel
 import ds_cpu
 import ds_train
-from harness import launch_self, prepare_deepspeed, race, ratio_to_best_peer, remove_leftovers
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "DS_CPU_ISA": "avx2"}
-SETTINGS: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
-
-Step = Callable[[], None]
-
-
-def build(width: int = 384, layers: int = 6, heads: int = 6) -> nn.Sequential:
-    torch.manual_seed(0)
-    options: dict[str, Any] = {"dropout": 0, "batch_first": True, "norm_first": True}
-    blocks = [nn.TransformerEncoderLayer(width, heads, 4 * width, **options) for _ in range(layers)]
-    return nn.Sequential(nn.Embedding(256, width), *blocks, nn.Linear(width, 256))
-
-
-def loss_of(model: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    tokens = torch.randint(256, (2, 65))
-    logits = model(tokens[:, :-1]).flatten(0, 1).float()
-    return nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+from harness import (
+    AVX2_ONLY,
+    launch_self,
+    prepare_deepspeed,
+    race,
+    ratio_to_best_peer,
+    remove_leftovers,
+)
+from workload import DTYPES, SETTINGS, Step, build, deepspeed_step, loss_of
 
 
 def our_step(stage: int, dtype: torch.dtype) -> Step:
@@ -86,29 +74,6 @@ def torch_step(stage: int, dtype: torch.dtype, gloo: Any) -> Step:
         nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-
-    return step
-
-
-def deepspeed_step(stage: int, dtype: torch.dtype) -> Step:
-    import deepspeed
-
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "optimizer": {"type": "AdamW", "params": SETTINGS},
-        "gradient_clipping": 1.0,
-        "zero_optimization": {"stage": stage},
-        "bf16": {"enabled": dtype == torch.bfloat16},
-    }
-    model = build()
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=model.parameters(), config=config
-    )
-
-    def step() -> None:
-        engine.backward(loss_of(engine))
-        engine.step()
 
     return step
 

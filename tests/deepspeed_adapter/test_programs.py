@@ -1,0 +1,75 @@
+"""Unchanged programs, started as their users start them."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from support.processes import ROOT, require_programs, run
+from support.under_deepspeed import BIN, PROGRAMS, SWITCHED_ON, free_port
+
+
+def torchrun(program, *arguments, **env):
+    launch = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return run([*launch, f"--master-port={free_port()}", PROGRAMS / program, *arguments], **env)
+
+
+def report_in(folder, ours=True):
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    assert first.get("2") == second.get("2")
+    assert all(("ds_deepspeed" in kernel) == ours for kernel in first["kernels"])
+    assert first["backend"] == ("ds_shm" if ours else "gloo")
+    return first
+
+
+def test_the_deepspeed_launcher(tmp_path):
+    launch = [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={free_port()}"]
+    run([*launch, PROGRAMS / "train.py", tmp_path], **SWITCHED_ON)
+    assert len(report_in(tmp_path)["2"]["later"]) == 161
+
+
+def test_an_outside_vendors_plugin_under_torchrun(site, tmp_path):
+    site.install("acme", (ROOT / "examples/new_device/ds_accel_acme.py").read_text())
+    done = torchrun("train.py", tmp_path, **SWITCHED_ON, ACME_CARDS="0", PYTHONPATH=str(site.path))
+    assert done.stderr.count("ds-accel: ") == done.stderr.count("runs on the acme plugin") == 1
+    report = json.loads((tmp_path / "0.json").read_text())
+    assert "ds_deepspeed" in report["kernels"][0] and report["backend"] == "gloo"
+
+
+def test_the_hugging_face_trainer(tmp_path):
+    torchrun("trainer.py", tmp_path, **SWITCHED_ON)
+    losses = report_in(tmp_path)["losses"]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_ds_report():
+    done = run([BIN / "ds_report"], **SWITCHED_ON)
+    assert "runs on the cpu plugin (ds_shm collectives" in done.stderr
+    rows = {line.split()[0]: line for line in done.stdout.splitlines() if line.strip()}
+    assert all("OKAY" in rows[op] for op in ("fused_adam", "cpu_adam", "deepspeed_shm_comm"))
+    assert "cpu_lion" in rows
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "stages", [["0", "1", "2", "3"], pytest.param(["2offload", "3offload"], marks=pytest.mark.soak)]
+)
+def test_checkpoints_move_both_ways_with_stock_deepspeed(tmp_path, stages):
+    require_programs("g++")
+    compiler = tmp_path / "g++"  # stock DeepSpeed compiles its Adam, which is quicker unoptimised
+    compiler.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0 -g0\n')
+    compiler.chmod(0o755)
+    stock = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "CXX": str(compiler)}
+    stock["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "builds")
+    for name, other, env in [("ours", None, SWITCHED_ON), ("stock", "ours", stock)]:
+        resume = ["--resume", tmp_path / other] if other else []
+        torchrun("train.py", tmp_path / name, *resume, "--without-shm", "--stages", *stages, **env)
+    resume = ["--resume", tmp_path / "stock", "--stages", *stages]
+    torchrun("train.py", tmp_path / "back", *resume, **SWITCHED_ON)
+
+    ours, back = report_in(tmp_path / "ours"), report_in(tmp_path / "back")
+    stock = report_in(tmp_path / "stock", ours=False)
+    for stage in stages:
+        assert stock[stage]["saved"] == pytest.approx(ours[stage]["later"], abs=1e-5)
+        assert back[stage]["saved"] == pytest.approx(stock[stage]["later"], abs=1e-5)
