@@ -36,8 +36,11 @@ class Verdict:
 class Op(Generic[_Kernel]):
     """One op's kernels. A choice is made once for each device and dtypes, then looked up."""
 
-    def __init__(self, name: str, reference: _Kernel, dtype_count: int = 1) -> None:
+    def __init__(
+        self, name: str, reference: _Kernel, dtype_count: int = 1, tuned_reference: bool = False
+    ) -> None:
         self.name = name
+        self.tuned_reference = tuned_reference  # made of tuned parts, so no cause to warn
         self.reference = reference
         self.dtype_count = dtype_count
         self.pinned: str | None = None
@@ -112,7 +115,7 @@ class Op(Generic[_Kernel]):
             if loser.outcome == "broken":
                 message = f"the {self.name} kernel {loser.kernel!r} is broken: {loser.reason}"
                 self._warn_once(loser.kernel, message, PluginWarning)
-        if winner.kernel == REFERENCE and pinned is None:
+        if winner.kernel == REFERENCE and pinned is None and not self.tuned_reference:
             why = "; ".join(f"{v.kernel}: {v.reason}" for v in losers) or "no plugin has a kernel"
             message = f"{self.name} for {request} runs on the slow reference ({why})"
             self._warn_once((request.device.type,), message, FallbackWarning)

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 4
+#define DS_ABI 5
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
@@ -41,6 +41,14 @@ typedef struct {
     int64_t param_dtype, state_dtype, undo;
 } ds_bare_adam_run;
 
+/* Compressing reads `values` and fills one row of bits and one scale. Averaging is the reverse. */
+typedef struct {
+    void *values;
+    float *error, *scales;
+    uint8_t *bits;
+    int64_t dtype, count, rows, row_bytes;
+} ds_signs_run;
+
 /* What kernels.c provides, once for each instruction set. All are single-threaded. */
 typedef struct {
     void (*adam)(const ds_adam_run *, const ds_adam_scalars *, int64_t count);
@@ -50,6 +58,9 @@ typedef struct {
     void (*reduce)(void *out, const void *const *sources, int n, int dtype, int op, int64_t count);
     void (*packbits)(const void *values, uint8_t *bits, int dtype, int64_t count);
     void (*unpackbits)(const uint8_t *bits, void *values, int dtype, int64_t count);
+    double (*corrected_squares)(const ds_signs_run *, int64_t at, int64_t end);
+    void (*compress_signs)(const ds_signs_run *, int64_t at, int64_t end);
+    void (*average_signs)(const ds_signs_run *, int64_t at, int64_t end);
 } ds_kernels;
 
 /* Runs work(context, begin, end) on an even share of [0, count) in each of up to `threads`. */

@@ -3,6 +3,7 @@
 #include "kernels/bare_adam.h"
 #include "kernels/bits.h"
 #include "kernels/reduce.h"
+#include "kernels/signs.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(variant) JOIN(ds_kernels_, variant)
@@ -14,4 +15,7 @@ const ds_kernels TABLE(DS_VARIANT) = {
     .reduce = reduce,
     .packbits = packbits,
     .unpackbits = unpackbits,
+    .corrected_squares = corrected_squares,
+    .compress_signs = compress_signs,
+    .average_signs = average_signs,
 };

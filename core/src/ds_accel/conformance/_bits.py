@@ -13,7 +13,7 @@ from ds_accel.ops._bits import PACKBITS, UNPACKBITS, packbits
 _LENGTHS = (1, 7, 8, 9, 31, 64, 100, 8191, 40_003)
 
 
-def _packed(values: torch.Tensor) -> list[int]:
+def packed(values: torch.Tensor) -> list[int]:
     digits = "".join("1" if value >= 0 else "0" for value in values.double().flatten().tolist())
     return [int(digits[at : at + 8].ljust(8, "0"), 2) for at in range(0, len(digits), 8)]
 
@@ -23,7 +23,7 @@ def _pack_lengths(device: torch.device, dtype: torch.dtype) -> None:
         guards, values = Guards(device), torch.randn(length).to(dtype)
         out = guards.around(torch.full(((length + 7) // 8,), 0xFF, dtype=torch.uint8), offset % 3)
         PACKBITS.select(device, dtype)[1](guards.around(values, offset % 2), out)
-        require(out.tolist() == _packed(values), f"wrong bits at length {length}")
+        require(out.tolist() == packed(values), f"wrong bits at length {length}")
         guards.check()
 
 
@@ -31,13 +31,13 @@ def _pack_special_values(device: torch.device, dtype: torch.dtype) -> None:
     subnormal = torch.finfo(dtype).tiny / 4
     for value in (0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, subnormal, -subnormal):
         values = torch.full((67,), value, dtype=dtype)
-        require(packbits(values.to(device)).tolist() == _packed(values), f"wrong bit for {value}")
+        require(packbits(values.to(device)).tolist() == packed(values), f"wrong bit for {value}")
 
 
 def _pack_strided(device: torch.device, dtype: torch.dtype) -> None:
     values = torch.randn(9, 14).to(dtype)
     bits = packbits(values.to(device).t()[::2])
-    require(bits.tolist() == _packed(values.t()[::2]), "wrong bits for a strided tensor")
+    require(bits.tolist() == packed(values.t()[::2]), "wrong bits for a strided tensor")
 
 
 def _unpack_lengths(device: torch.device, dtype: torch.dtype) -> None:

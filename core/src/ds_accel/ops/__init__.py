@@ -6,6 +6,7 @@ from ds_accel.ops._adam_step import AdamOutcome, PlannedAdam, adam
 from ds_accel.ops._address_table import AddressTable
 from ds_accel.ops._bare_adam import AdamScalars, BareAdamTensors, bare_adam
 from ds_accel.ops._bits import packbits, unpackbits
+from ds_accel.ops._signs import average_signs, compress_signs
 
 __all__ = [
     "AdamConfig",
@@ -18,7 +19,9 @@ __all__ = [
     "KernelFactory",
     "PlannedAdam",
     "adam",
+    "average_signs",
     "bare_adam",
+    "compress_signs",
     "packbits",
     "pin",
     "selected_kernel",

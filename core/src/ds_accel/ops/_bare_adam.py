@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ds_accel._dispatch import Op
-from ds_accel.ops._adam_contract import HALF_DTYPES, AdamConfig
+from ds_accel.ops._adam_contract import AdamConfig
 from ds_accel.ops._layout import (
+    FLOATS,
     check_disjoint,
     check_like,
     check_plain,
@@ -99,7 +100,7 @@ def _validated(tensors: BareAdamTensors, copies: Sequence[Tensor]) -> list[tuple
     for index, (param, grad, first, second, *copy) in enumerate(entries):
         what = f"parameter {index}"
         check_plain(param, what)
-        if param.dtype not in (torch.float32, *HALF_DTYPES):
+        if param.dtype not in FLOATS:
             raise TypeError(f"{what} is {param.dtype}, not float32, bfloat16 or float16")
         like = param.shape, param.device
         check_like(grad, f"the gradient of {what}", *like, (param.dtype,))

@@ -9,20 +9,34 @@ DS_INLINE uint64_t reverse_each_byte(uint64_t x) {
     return (x & 0xaaaaaaaaaaaaaaaa) >> 1 | (x & 0x5555555555555555) << 1;
 }
 
-DS_INLINE void pack_word(const void *values, uint8_t *bits, int dtype, int64_t at, int64_t count) {
-    uint64_t word = 0;
-    for (int k = 0; k < count; k += LANES)
-        word |= (uint64_t)lane_bits(load(values, dtype, at + k, ds_min(LANES, count - k)) >= 0) << k;
+/* In a word, bit i stands for element `at + i`. */
+DS_INLINE void store_word(uint8_t *bits, int64_t at, int64_t count, uint64_t word) {
     word = reverse_each_byte(word & (~0ULL >> (64 - count)));
     memcpy(bits + at / 8, &word, (count + 7) / 8);
 }
 
-DS_INLINE void unpack_word(const uint8_t *bits, void *values, int dtype, int64_t at, int64_t count) {
+DS_INLINE uint64_t load_word(const uint8_t *bits, int64_t at, int64_t count) {
     uint64_t word = 0;
     memcpy(&word, bits + at / 8, (count + 7) / 8);
-    word = reverse_each_byte(word);
+    return reverse_each_byte(word);
+}
+
+DS_INLINE uvec own_bits(void) {
     uvec own_bit;
     for (int lane = 0; lane < LANES; lane++) own_bit[lane] = 1u << lane;
+    return own_bit;
+}
+
+DS_INLINE void pack_word(const void *values, uint8_t *bits, int dtype, int64_t at, int64_t count) {
+    uint64_t word = 0;
+    for (int k = 0; k < count; k += LANES)
+        word |= (uint64_t)lane_bits(load(values, dtype, at + k, ds_min(LANES, count - k)) >= 0) << k;
+    store_word(bits, at, count, word);
+}
+
+DS_INLINE void unpack_word(const uint8_t *bits, void *values, int dtype, int64_t at, int64_t count) {
+    uint64_t word = load_word(bits, at, count);
+    uvec own_bit = own_bits();
     for (int k = 0; k < count; k += LANES) {
         vec signs = choose((own_bit & (uint32_t)(word >> k)) != 0, splat(1), splat(-1));
         store(values, dtype, at + k, ds_min(LANES, count - k), signs);

@@ -20,6 +20,8 @@ _OP_MODULES = {
     "bare_adam": "_adam",
     "packbits": "_bits",
     "unpackbits": "_bits",
+    "compress_signs": "_signs",
+    "average_signs": "_signs",
 }
 
 
