@@ -31,6 +31,9 @@ bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/deepspeed_switch.py --cold
+	$(BIN)/python benchmarks/compression.py
+	$(BIN)/python benchmarks/slow_link.py
+	$(BIN)/python benchmarks/convergence.py
 
 install: $(VENV)/.packages
 

@@ -1,4 +1,4 @@
-"""Training on any ds-accel device: ZeRO stages 0-3, offload and checkpoints."""
+"""Training on any ds-accel device: ZeRO stages 0-3, offload, checkpoints and 1-bit optimizers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,32 @@ if TYPE_CHECKING:
     from ds_train._checkpoint import load_checkpoint, save_checkpoint
     from ds_train._checkpoint_folder import CheckpointError
     from ds_train._offload import CPUAdam
+    from ds_train._onebit.adam import OneBitAdam
+    from ds_train._onebit.backend import CompressedBackend
+    from ds_train._onebit.lamb import OneBitLamb
+    from ds_train._onebit.zero_one import ZeroOneAdam
     from ds_train._prepare import prepare
 
-__all__ = ["CPUAdam", "CheckpointError", "load_checkpoint", "prepare", "save_checkpoint"]
+__all__ = [
+    "CPUAdam",
+    "CheckpointError",
+    "CompressedBackend",
+    "OneBitAdam",
+    "OneBitLamb",
+    "ZeroOneAdam",
+    "load_checkpoint",
+    "prepare",
+    "save_checkpoint",
+]
 
 # Loaded on first use: this package is imported whenever plugins are listed, and these need torch.
 _HOMES = {
     "CPUAdam": "_offload",
     "CheckpointError": "_checkpoint_folder",
+    "CompressedBackend": "_onebit.backend",
+    "OneBitAdam": "_onebit.adam",
+    "OneBitLamb": "_onebit.lamb",
+    "ZeroOneAdam": "_onebit.zero_one",
     "load_checkpoint": "_checkpoint",
     "prepare": "_prepare",
     "save_checkpoint": "_checkpoint",

@@ -11,10 +11,9 @@ import pickle
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
@@ -22,13 +21,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import ds_accel
+from ds_train import _checkpoint_compressed as compressed
 from ds_train import _checkpoint_folder as disk
 from ds_train._checkpoint_folder import CheckpointError, Manifest
+from ds_train._checkpoint_ranks import on_every_rank, on_rank_0, position
 from ds_train._offload import CPUAdam
+from ds_train._onebit.base import CompressedOptimizer
 from ds_train._sharded import reshard
 
 _REST = "rest.pt"
-_Result = TypeVar("_Result")
 
 
 def save_checkpoint(
@@ -39,31 +40,36 @@ def save_checkpoint(
     `extra` is rank 0's own data, such as a step number or a scheduler's state dict. If saving
     fails, every rank raises and the previous checkpoint stays good.
     """
-    root, (rank, size) = Path(folder), _position()
+    root, (rank, size) = Path(folder), position()
     module, names = _unwrapped(model)
     groups = _named_groups(optimizer, names)
-    rest = {"groups": groups, "random": _on_every_rank(_random_state), "extra": extra}
-    packed = _on_rank_0(lambda: _pack(rest))
-    data = _on_rank_0(lambda: disk.start(root))
+    rest = {"groups": groups, "random": on_every_rank(_random_state), "extra": extra}
+    if isinstance(optimizer, CompressedOptimizer):
+        optimizer.synchronize()
+        moments, rest[compressed.KEY] = compressed.split(optimizer, names)
+    else:
+        entries = _local(optimizer).state.items()
+        moments = {f"optimizer/{names[p]}/{k}": v for p, state in entries for k, v in state.items()}
+    packed = on_rank_0(lambda: _pack(rest))
+    data = on_rank_0(lambda: disk.start(root))
 
     tensors = {f"model/{name}": value for name, value in module.state_dict().items()}
     if rank:  # buffers may differ between ranks, and rank 0's are the ones that count
         for name, _ in module.named_buffers(remove_duplicate=False):
             tensors.pop(f"model/{name}", None)
-    for param, state in _local(optimizer).state.items():
-        tensors.update({f"optimizer/{names[param]}/{key}": value for key, value in state.items()})
+    tensors.update(moments)
     try:
-        _on_every_rank(lambda: _check_visible(data))
+        on_every_rank(lambda: _check_visible(data))
         _through_dcp(dcp.save, tensors, data)
-        _on_rank_0(lambda: disk.write_durably(data / _REST, packed))
-        files = _on_rank_0(lambda: sorted(path.name for path in data.iterdir()))
-        shares = _on_every_rank(lambda: {f: disk.checksum(data / f) for f in files[rank::size]})
+        on_rank_0(lambda: disk.write_durably(data / _REST, packed))
+        files = on_rank_0(lambda: sorted(path.name for path in data.iterdir()))
+        shares = on_every_rank(lambda: {f: disk.checksum(data / f) for f in files[rank::size]})
     except CheckpointError as error:
-        _on_rank_0(lambda: disk.discard(data))
+        on_rank_0(lambda: disk.discard(data))
         raise CheckpointError(f"nothing was saved in {root}: {error}") from error
     checksums = {name: checksum for share in shares for name, checksum in share.items()}
-    _on_rank_0(lambda: disk.commit(root, Manifest(data, checksums)))
-    _on_rank_0(lambda: disk.remove_all_but(root, data))
+    on_rank_0(lambda: disk.commit(root, Manifest(data, checksums)))
+    on_rank_0(lambda: disk.remove_all_but(root, data))
 
 
 def load_checkpoint(
@@ -74,28 +80,33 @@ def load_checkpoint(
     Without an optimizer, only the model is loaded. A checkpoint that is damaged or does not fit
     raises `CheckpointError` before anything changes.
     """
-    root, (rank, size) = Path(folder), _position()
+    root, (rank, size) = Path(folder), position()
     module, names = _unwrapped(model)
-    manifest = _on_every_rank(lambda: disk.read_manifest(root))[0]
-    _on_every_rank(lambda: disk.verify(manifest, sorted(manifest.checksums)[rank::size]))
+    manifest = on_every_rank(lambda: disk.read_manifest(root))[0]
+    on_every_rank(lambda: disk.verify(manifest, sorted(manifest.checksums)[rank::size]))
     saved = dcp.FileSystemReader(manifest.data).read_metadata().state_dict_metadata
     rest = torch.load(manifest.data / _REST, map_location="cpu", weights_only=True)
     weights = {f"model/{name}": value for name, value in module.state_dict().items()}
     _check_model_fits(weights, saved)
-    state: dict[Tensor, dict[str, Tensor]] = {}
     if optimizer is not None:
         _check_groups_fit(_named_groups(optimizer, names), rest["groups"])
-        state = _empty_state(_local(optimizer), names, saved)
+        _check_kind(optimizer, rest)
+    if isinstance(optimizer, CompressedOptimizer):
+        moments = compressed.empty_tensors(saved, rank)
+    else:
+        state = {} if optimizer is None else _empty_state(_local(optimizer), names, saved)
+        moments = {f"optimizer/{names[p]}/{key}": t for p in state for key, t in state[p].items()}
 
-    moments = {f"optimizer/{names[p]}/{key}": t for p in state for key, t in state[p].items()}
     _through_dcp(dcp.load, everything := weights | moments, manifest.data)
     module.load_state_dict({key.removeprefix("model/"): everything[key] for key in weights})
-    if optimizer is not None:
+    if isinstance(optimizer, CompressedOptimizer):
+        compressed.restore(optimizer, names, {key: everything[key] for key in moments}, rest)
+    elif optimizer is not None:
         _local(optimizer).state.update(state)
         for group, theirs in zip(optimizer.param_groups, rest["groups"], strict=True):
             group.update({key: value for key, value in theirs.items() if key != "params"})
-        if len(rest["random"]) == size:
-            _set_random_state(rest["random"][rank])
+    if optimizer is not None and len(rest["random"]) == size:
+        _set_random_state(rest["random"][rank])
     return rest["extra"]
 
 
@@ -113,7 +124,7 @@ def _local(optimizer: Optimizer) -> Optimizer:
 def _named_groups(optimizer: Optimizer, names: dict[Tensor, str]) -> list[dict[str, Any]]:
     if any(param not in names for group in optimizer.param_groups for param in group["params"]):
         raise CheckpointError("the optimizer has a parameter that is not the model's")
-    if not isinstance(_local(optimizer), torch.optim.Adam):
+    if not isinstance(_local(optimizer), torch.optim.Adam | CompressedOptimizer):
         raise CheckpointError(f"checkpoints hold Adam's state, not {type(optimizer).__name__}'s")
     return [{**g, "params": [names[p] for p in g["params"]]} for g in optimizer.param_groups]
 
@@ -134,6 +145,16 @@ def _check_groups_fit(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) 
     if [set(group["params"]) for group in ours] != [set(group["params"]) for group in theirs]:
         raise CheckpointError(
             "the checkpoint's optimizer has other parameter groups; "
+            "leave out the optimizer to load the weights alone"
+        )
+
+
+def _check_kind(optimizer: Optimizer, rest: dict[str, Any]) -> None:
+    ours = getattr(optimizer, "_KIND", "Adam")
+    theirs = rest.get(compressed.KEY, {}).get("kind", "Adam")
+    if ours != theirs:
+        raise CheckpointError(
+            f"the checkpoint has the state of {theirs}, not of {ours}; "
             "leave out the optimizer to load the weights alone"
         )
 
@@ -185,7 +206,7 @@ def _pack(rest: dict[str, Any]) -> bytes:
 
 def _check_visible(data: Path) -> None:
     if not data.is_dir():
-        raise CheckpointError(f"rank {_position()[0]} cannot see {data}; use a shared file system")
+        raise CheckpointError(f"rank {position()[0]} cannot see {data}; use a shared file system")
 
 
 def _through_dcp(function: Callable[..., object], tensors: dict[str, Any], data: Path) -> None:
@@ -199,29 +220,3 @@ def _through_dcp(function: Callable[..., object], tensors: dict[str, Any], data:
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise CheckpointError(f"rank {rank} could not read or write its part: {cause}") from error
-
-
-def _position() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def _on_every_rank(work: Callable[[], _Result]) -> list[_Result]:
-    """Each rank's result. A failure on one is raised on all, so that none is left waiting."""
-    outcome: Any
-    try:
-        outcome = work()
-    except (CheckpointError, OSError) as error:
-        outcome = CheckpointError(str(error))
-    outcomes = [outcome] * _position()[1]
-    if len(outcomes) > 1:
-        dist.all_gather_object(outcomes, outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, CheckpointError):
-            raise outcome
-    return outcomes
-
-
-def _on_rank_0(work: Callable[[], _Result]) -> _Result:
-    results: list[Any] = _on_every_rank(lambda: work() if _position()[0] == 0 else None)
-    result: _Result = results[0]
-    return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ds_accel
-from ds_accel import distributed
 from ds_accel.optim import FusedAdam, FusedAdamW
 from ds_train import _placement, _units
 from ds_train._offload import CPUAdam
+from ds_train._process_group import ensure_process_group, require_agreement
 
 _PREPARED = "_ds_train_stage"
 
@@ -53,11 +52,10 @@ def prepare(
     accelerator = ds_accel.get_accelerator()
     if dtype is not None and dtype not in accelerator.supported_dtypes():
         raise ValueError(f"{accelerator.name} does not support {dtype}")
-    if not dist.is_initialized():
-        distributed.init_process_group()
-        atexit.register(_end_process_group)
+    ensure_process_group()
     device = accelerator.device()
-    _check_ranks_agree(model, stage, dtype)
+    shapes = [f"{name} of shape {tuple(p.shape)}" for name, p in model.named_parameters()]
+    require_agreement([f"stage {stage}", f"dtype {dtype}", *shapes])
     if torch.bfloat16 in ({dtype} if dtype else {param.dtype for param in model.parameters()}):
         accelerator.fast_bf16(fast_bf16)
     else:
@@ -174,19 +172,3 @@ def _optimizer_factory(
 
     make([{**group, "params": []} for group in groups])  # bad options raise with the model intact
     return make
-
-
-def _check_ranks_agree(model: nn.Module, stage: int, dtype: torch.dtype | None) -> None:
-    mine = [f"stage {stage}", f"dtype {dtype}"]
-    mine += [f"{name} of shape {tuple(p.shape)}" for name, p in model.named_parameters()]
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, [*mine, "nothing more"])
-    for rank, theirs in enumerate(everyone):
-        for first, other in zip(everyone[0], theirs, strict=False):
-            if first != other:
-                raise ValueError(f"ranks disagree: rank 0 has {first}, but rank {rank} has {other}")
-
-
-def _end_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

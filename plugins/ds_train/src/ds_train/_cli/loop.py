@@ -15,7 +15,9 @@ import ds_accel
 import ds_train
 from ds_accel import DsAccelError, distributed, ops
 from ds_accel.host import HostAccelerator
+from ds_train import _placement
 from ds_train._cli.image import ImageTask
+from ds_train._cli.optimizers import set_up
 from ds_train._cli.report import Report
 from ds_train._cli.text import TextTask
 
@@ -45,21 +47,21 @@ class _Run:
         self.device, dtype = accelerator.device(), _DTYPES[options.dtype]
         self.timer = accelerator.timer()
         torch.manual_seed(options.seed)
-        self.model, self.optimizer = ds_train.prepare(
-            task.model(),
-            options.stage,
-            dtype,
-            options.offload,
-            find_unused_parameters=False,
-            lr=options.lr,
-            max_grad_norm=options.max_grad_norm,
-        )
-        setup = f"stage {options.stage}, {options.dtype}{', offload' * options.offload}, "
+        self.model, self.optimizer = set_up(task.model(), dtype, options)
+        self.on_ddp = options.optimizer == "adamw" and options.stage < 2
+        self.talks_itself = options.optimizer != "adamw"
+        method = options.optimizer if self.talks_itself else f"stage {options.stage}"
+        setup = f"{method}, {options.dtype}{', offload' * options.offload}, "
+        if self.talks_itself:
+            kernel = ops.selected_kernel("compress_signs", self.device, torch.float32)
+        else:
+            kernel = ops.selected_kernel("adam", "cpu" if options.offload else self.device, dtype)
+        self.parameter_count = sum(param.numel() for param in self.model.parameters())
         heading = {
             "device": f"{accelerator.name} ({accelerator.device_description()})",
             "setup": f"{setup}{self.ranks} rank{'s' * (self.ranks > 1)} on {dist.get_backend()}",
-            "kernel": ops.selected_kernel("adam", "cpu" if options.offload else self.device, dtype),
-            "parameters": sum(param.numel() for param in self.model.parameters()),
+            "kernel": kernel,
+            "parameters": self.parameter_count,
             "data": task.description,
         }
         self.report = Report(options, self.rank, heading)
@@ -80,6 +82,9 @@ class _Run:
             if options.save and (step % options.save_every == 0 or step == options.steps):
                 self._save(step)
         count = (options.steps - done) * options.batch_size * self.task.units_per_example
+        if self.talks_itself:
+            ring = 2 * (self.ranks - 1) * 4 * self.parameter_count // self.ranks
+            self.report.traffic(self.optimizer.bytes_sent, ring * (options.steps - done))
         self.report.finish(self.task.unit, count, self.timer.totals())
 
     def _step(self, step: int) -> None:
@@ -95,7 +100,7 @@ class _Run:
             )
         for number, (examples, answers) in enumerate(zip(inputs, targets, strict=True), start=1):
             # Putting off the reduction would cost stages 2 and 3 their sharded gradients.
-            put_off = number < options.accumulate and options.stage < 2
+            put_off = number < options.accumulate and self.on_ddp
             with self.model.no_sync() if put_off else contextlib.nullcontext():
                 with timer.section("forward"):
                     share = len(examples) * self.ranks / options.batch_size
@@ -108,6 +113,10 @@ class _Run:
             self.optimizer.zero_grad()
 
     def _evaluate(self, step: int) -> None:
+        if self.talks_itself:
+            self.optimizer.synchronize()
+            for buffer in self.model.buffers():  # as DDP would
+                _placement.broadcast(buffer)
         self.model.eval()
         with self.timer.section("evaluation"), torch.no_grad():
             inputs, targets = self.task.held_out()

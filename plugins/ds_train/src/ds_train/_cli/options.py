@@ -12,6 +12,13 @@ from pathlib import Path
 
 from ds_train._checkpoint_folder import MANIFEST
 
+_PEAK_RATES = {
+    "adamw": 3e-3,
+    "lamb": 3e-2,
+    "onebit-adam": 3e-3,
+    "onebit-lamb": 3e-2,
+    "zero-one-adam": 3e-3,
+}
 _TEXT_MODEL = {
     "context": (64, "bytes in a sequence"),
     "width": (128, "hidden size"),
@@ -50,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=_count, default=300, help="optimizer steps")
     add("--batch-size", type=_count, default=32, help="examples in a step, over all ranks")
     add("--accumulate", type=_count, default=1, help="passes into which a rank splits its share")
-    add("--lr", type=_positive, default=3e-3, help="peak learning rate")
+    add("--optimizer", choices=_PEAK_RATES, default="adamw", help="the last three compress")
+    add("--freeze-step", type=_count, help="when compression sets in; else a sixth of the way")
+    add("--lr", type=_positive, help="peak learning rate; else 0.003, or 0.03 for LAMB")
     add("--max-grad-norm", type=_positive, default=1.0, help="clip gradients to this norm")
     add("--seed", type=_number(int, 0, 2**32), default=0, help="for the weights and the batches")
     add = parser.add_argument_group("where and how").add_argument
@@ -80,6 +89,10 @@ def _mistake(options: argparse.Namespace) -> str | None:
         return (
             f"--batch-size must be at least ranks x --accumulate, or {ranks * options.accumulate}"
         )
+    if options.optimizer != "adamw" and (options.stage or options.offload):
+        return f"--optimizer {options.optimizer} cannot be sharded or offloaded; use --stage 0"
+    if options.freeze_step and options.optimizer in ("adamw", "lamb"):
+        return f"--freeze-step is for the optimizers that compress, not {options.optimizer}"
     if options.width % options.heads:
         return f"--width {options.width} is not a multiple of --heads {options.heads}"
     for name, (default, _) in _TEXT_MODEL.items():
@@ -103,6 +116,7 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     if mistake := _mistake(options):
         parser.error(mistake)
+    options.lr = options.lr or _PEAK_RATES[options.optimizer]
     if options.device:
         os.environ["DS_ACCEL_DEVICE"] = options.device
     if (options.ranks or 1) > 1 and "WORLD_SIZE" not in os.environ:

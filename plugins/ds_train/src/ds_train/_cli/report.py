@@ -36,6 +36,13 @@ class Report:
         self.losses[step], self._accuracy = loss, accuracy
         self._say(f"step {step:>5}  held-out loss {loss:.3f}  accuracy {accuracy:.1%}")
 
+    def traffic(self, sent: int, uncompressed: int) -> None:
+        self._heading.update(bytes_sent=sent, bytes_uncompressed=uncompressed)
+        if sent:
+            self._say(
+                f"{sent / 1e6:,.1f} MB sent by each rank; fp32 takes {uncompressed / sent:.1f}x"
+            )
+
     def finish(self, unit: str, count: int, seconds: dict[str, float]) -> None:
         training = sum(t for name, t in seconds.items() if name not in ("evaluation", "saving"))
         speed = count / training if count else 0

@@ -1,0 +1,1 @@
+"""Optimizers that exchange one bit for each element, for slow links."""

@@ -1,0 +1,123 @@
+"""Averaging across ranks at one bit for each element, with error feedback."""
+
+from __future__ import annotations
+
+import pickle
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_accel import ops
+from ds_train._process_group import ensure_process_group
+
+_SCALE_BYTES = 4
+
+
+class CompressedBackend:
+    """Collectives on one process group. `bytes_sent` counts what this rank has put on the wire."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        ensure_process_group()
+        self.group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
+        self.bytes_sent = 0
+
+    def error_buffers(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """A zeroed `worker_error` and `server_error` for tensors like this one."""
+        count = tensor.numel()
+        worker, server = (
+            torch.zeros(length, dtype=torch.float32, device=tensor.device)
+            for length in (count, self._chunks(count)[self.rank])
+        )
+        return worker, server
+
+    @torch.no_grad()
+    def compressed_allreduce(
+        self, tensor: Tensor, worker_error: Tensor, server_error: Tensor
+    ) -> Tensor:
+        """Replace `tensor` with an estimate of its mean over the ranks, the same on each.
+
+        What the estimate misses stays in the two error buffers and is added to later calls. A
+        non-finite value on any rank makes the result NaN, and never enters a buffer.
+        """
+        lengths = self._chunks(tensor.numel())
+        worker_error = _leading(worker_error, tensor.numel(), "worker_error", tensor)
+        server_error = _leading(server_error, lengths[self.rank], "server_error", tensor)
+        _check_apart(tensor, worker_error, server_error)
+        width = (lengths[0] + 7) // 8
+        flat = tensor.detach().contiguous().view(-1)
+        bits, scale = ops.compress_signs(flat, worker_error)
+        if not width:
+            return tensor
+
+        outgoing = _messages(bits, scale, self.size, width)
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        mean = torch.empty_like(server_error)
+        ops.average_signs(incoming[:, :width], _scales(incoming), mean)
+
+        outgoing = _messages(*ops.compress_signs(mean, server_error), 1, width)
+        dist.all_gather(list(incoming), outgoing[0], self.group)
+        self.bytes_sent += 2 * (self.size - 1) * (width + _SCALE_BYTES)
+        scales = _scales(incoming)
+        for rank, chunk in enumerate(flat.split(lengths)):
+            ops.average_signs(incoming[rank : rank + 1, :width], scales[rank : rank + 1], chunk)
+        return tensor if tensor.is_contiguous() else tensor.copy_(flat.view(tensor.shape))
+
+    def _chunks(self, count: int) -> list[int]:
+        """How many elements each rank averages. Chunks start on whole bytes."""
+        full = -(-count // (8 * self.size)) * 8
+        return [max(0, min(full, count - rank * full)) for rank in range(self.size)]
+
+    def exact_mean(self, flat: Tensor) -> None:
+        dist.all_reduce(flat.div_(self.size), group=self.group)  # a sum could overflow
+        self.bytes_sent += 2 * (self.size - 1) * flat.nbytes // self.size
+
+    def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
+        """Each rank's message. All must be of one length."""
+        mine = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
+        everyone = mine.new_empty(self.size, len(message))
+        dist.all_gather(list(everyone), mine, self.group)
+        self.bytes_sent += (self.size - 1) * len(message)
+        return list(map(bytes, everyone.tolist()))
+
+    def gather_objects(self, message: object) -> list[Any]:
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, message, self.group)
+        self.bytes_sent += (self.size - 1) * max(len(pickle.dumps(each)) for each in everyone)
+        return everyone
+
+
+def _leading(buffer: Tensor, count: int, name: str, tensor: Tensor) -> Tensor:
+    if buffer.dtype != torch.float32 or buffer.device != tensor.device:
+        raise TypeError(f"{name} must be float32 on {tensor.device}; see error_buffers()")
+    if buffer.numel() < count or not buffer.is_contiguous():
+        raise ValueError(f"{name} must be {count} contiguous elements; see error_buffers()")
+    return buffer.view(-1)[:count]
+
+
+def _check_apart(tensor: Tensor, worker_error: Tensor, server_error: Tensor) -> None:
+    if any(
+        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
+        raise ValueError("the tensor has elements that share memory, so it cannot be updated")
+    spans = sorted(
+        (t.data_ptr(), t.nbytes) for t in (tensor, worker_error, server_error) if t.numel()
+    )
+    if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
+        raise ValueError("the tensor and its two error buffers must not share memory")
+
+
+def _messages(bits: Tensor, scale: Tensor, count: int, width: int) -> Tensor:
+    """`count` rows, each of `width` bytes of signs and then the scale."""
+    rows = torch.nn.functional.pad(bits, (0, count * width - len(bits))).view(count, width)
+    return torch.cat([rows, scale.view(1).view(torch.uint8).expand(count, -1)], dim=1)
+
+
+def _scales(messages: Tensor) -> Tensor:
+    return messages[:, -_SCALE_BYTES:].flatten().clone().view(torch.float32)
