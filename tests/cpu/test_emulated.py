@@ -2,15 +2,19 @@
 
 import itertools
 import platform
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
+from ds_accel._dispatch import OPS as ALL_OPS
+from ds_accel.conformance._runner import _CASES
 from ds_accel.ops import AdamConfig
 from ds_cpu import _library
 from ds_cpu._adam import Batch, pack_config
 from ds_cpu._native import DTYPE_CODES
+from ds_cpu_plugin import _OP_MODULES
 from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads
 from support.collectives import OPS, inputs, reduced
 from support.emulation import Emulated
@@ -88,3 +92,13 @@ def test_bits_on_arm(arm, dtype):
         arm.call("neon", "ds_bits", packing, floats, bits, DTYPE_CODES[dtype], len(values), 1)
     assert bits.tolist() == np.packbits(values.float().numpy() >= 0).tolist()
     assert_identical(signs, (values >= 0).to(dtype) * 2 - 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", sorted(set(_OP_MODULES) - {"adam", "packbits", "unpackbits"}))
+def test_the_other_kernels_conform_on_arm(arm, monkeypatch, op, dtype):
+    kernel = arm.kernel(import_module(f"ds_cpu.{_OP_MODULES[op]}"), op, "neon")
+    monkeypatch.setattr(ALL_OPS[op], "select", lambda *request: ("cpu-neon", kernel))
+    for case in _CASES[op].values():
+        case(torch.device("cpu"), dtype)
+    assert arm.used.any()

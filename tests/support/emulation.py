@@ -1,7 +1,9 @@
 """Running the native library on another processor, through qemu-user."""
 
 import importlib.util
+from array import array
 
+import pytest
 import torch
 
 from support.processes import ROOT, run
@@ -60,3 +62,35 @@ class Emulated:
         status = run([*self.command, variant, function, *numbers], check=check).returncode
         assert (self.arena[~self.used] == GUARD).all(), "the kernel wrote outside its buffers"
         return status
+
+    def kernel(self, module, op, variant):
+        """The plugin's own Python for `op`, with its native call made under the emulator."""
+
+        def native(name, count):
+            def call(_, *arguments):
+                arguments = [self._moved(name, a) if isinstance(a, bytes) else a for a in arguments]
+                self.call(variant, name, *arguments)
+
+            return call
+
+        def run(*arguments):
+            self.clear()
+            placed = [self.place(a) if isinstance(a, torch.Tensor) else a for a in arguments]
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(module, "function", native)
+                getattr(module, op)("emulated")(*placed)
+            for ours, theirs in zip(arguments, placed, strict=True):
+                if isinstance(ours, torch.Tensor):
+                    ours.copy_(theirs)
+
+        return run
+
+    def _moved(self, name, structure):
+        """A packed structure whose pointers are where the emulator has the arena."""
+        start, fields = self.arena.data_ptr(), array("q", structure)
+        if name == "ds_linear":  # its scratch
+            fields[3] = self.place(
+                torch.empty(min(128, fields[5] + -fields[5] % 32) * fields[7])
+            ).data_ptr()
+        moved = [f - start + BASE if 0 <= f - start < len(self.arena) else f for f in fields]
+        return self.place(array("q", moved))

@@ -180,6 +180,12 @@ def pin(op: str, kernel: str, *, simulate: bool = False) -> Iterator[None]:
         found.repin(*previous)
 
 
+def kernel_for(op: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The serving kernel itself, for a caller that meets the op's contract without its checks."""
+    found = _op_named(op)
+    return found.select(device, *[dtype] * found.dtype_count)[1]
+
+
 def selected_kernel(op: str, device: torch.device | str, dtype: torch.dtype) -> str:
     """The name of the kernel that serves `op` for tensors of this device and dtype."""
     found = _op_named(op)

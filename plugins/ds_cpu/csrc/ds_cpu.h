@@ -4,8 +4,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "inference.h"
+
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 5
+#define DS_ABI 6
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
@@ -49,6 +51,8 @@ typedef struct {
     int64_t dtype, count, rows, row_bytes;
 } ds_signs_run;
 
+typedef void ds_work(void *context, int64_t begin, int64_t end);
+
 /* What kernels.c provides, once for each instruction set. All are single-threaded. */
 typedef struct {
     void (*adam)(const ds_adam_run *, const ds_adam_scalars *, int64_t count);
@@ -61,8 +65,8 @@ typedef struct {
     double (*corrected_squares)(const ds_signs_run *, int64_t at, int64_t end);
     void (*compress_signs)(const ds_signs_run *, int64_t at, int64_t end);
     void (*average_signs)(const ds_signs_run *, int64_t at, int64_t end);
+    ds_work *add_and_norm, *bias_gelu, *split_qkv, *masked_softmax, *attend, *linear_pack, *linear;
 } ds_kernels;
 
 /* Runs work(context, begin, end) on an even share of [0, count) in each of up to `threads`. */
-typedef void ds_work(void *context, int64_t begin, int64_t end);
 void ds_parallel(ds_work *work, void *context, int64_t count, int64_t threads);

@@ -25,6 +25,10 @@ class Guards:
         self._buffers.append((buffer.to(self._device), outside))
         return self._buffers[-1][0][inside]
 
+    def shaped(self, *tensors: Tensor) -> list[Tensor]:
+        """Contiguous copies on the device."""
+        return [self.around(tensor.flatten()).view(tensor.shape) for tensor in tensors]
+
     def check(self) -> None:
         for buffer, outside in self._buffers:
             require((buffer.cpu()[outside] == _VALUE).all(), "it wrote outside a tensor")

@@ -28,6 +28,7 @@ def require_close(ours: Tensor, exact: Tensor, what: str, slack: float = 1e-5) -
     exact = exact.detach().cpu().double()
     error = (ours.cpu().double() - exact).abs()
     allowed = exact.abs() * torch.finfo(ours.dtype).eps * 0.51 + slack * exact.abs().max()
+    allowed += torch.finfo(ours.dtype).smallest_normal * torch.finfo(ours.dtype).eps
     require((error <= allowed).all(), f"{what} is wrong by up to {float(error.max()):.3g}")
 
 

@@ -12,7 +12,16 @@ from ds_accel._discovery import Plugin, registry
 from ds_accel._dispatch import OPS, pin
 from ds_accel._foreign import PLUGIN_FAULTS, describe, run_probe
 from ds_accel._selection import device_offers, get_accelerator
-from ds_accel.conformance import _accelerator, _adam, _bare_adam, _bits, _packaging, _signs
+from ds_accel.conformance import (
+    _accelerator,
+    _adam,
+    _attention,
+    _bare_adam,
+    _bits,
+    _packaging,
+    _rowwise,
+    _signs,
+)
 from ds_accel.conformance._results import Cases, ContractError, Report, Result, Status
 from ds_accel.errors import ConfigurationError
 from ds_accel.offers import DeviceOffer, KernelOffer, Probe, Request
@@ -25,6 +34,8 @@ _CASES: dict[str, Cases] = {
     "unpackbits": _bits.UNPACK_CASES,
     "compress_signs": _signs.COMPRESS_CASES,
     "average_signs": _signs.AVERAGE_CASES,
+    **_rowwise.CASES,
+    **_attention.CASES,
 }
 
 Finding = tuple[str, str, Status, str]  # subject, check, status, detail

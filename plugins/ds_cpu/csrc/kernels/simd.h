@@ -14,6 +14,12 @@
 #define LANES 4
 #endif
 
+#if defined(DS_ISA_AVX512) || defined(DS_ISA_NEON)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
@@ -34,6 +40,7 @@ DS_INLINE vec minimum(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
 #include <immintrin.h>
 /* Bit i is set where lane i of the mask is. */
 DS_INLINE unsigned lane_bits(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
+DS_INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 DS_INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
 DS_INLINE uvec extend(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); }
 DS_INLINE hvec shorten(uvec x) { return (hvec)_mm512_cvtepi32_epi16((__m512i)x); }
@@ -43,6 +50,7 @@ DS_INLINE hvec to_f16(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEA
 #elif defined(DS_ISA_AVX2)
 #include <immintrin.h>
 DS_INLINE unsigned lane_bits(ivec mask) { return _mm256_movemask_ps((__m256)mask); }
+DS_INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 DS_INLINE vec root(vec x) { return _mm256_sqrt_ps(x); }
 DS_INLINE uvec extend(hvec x) { return (uvec)_mm256_cvtepu16_epi32((__m128i)x); }
 DS_INLINE hvec shorten(uvec x) {
@@ -55,6 +63,9 @@ DS_INLINE hvec to_f16(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEA
 #elif defined(DS_ISA_NEON)
 #include <arm_neon.h>
 DS_INLINE unsigned lane_bits(ivec mask) { return vaddvq_s32((int32x4_t)(mask & (ivec){1, 2, 4, 8})); }
+DS_INLINE vec fused(vec a, vec b, vec c) {
+    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 DS_INLINE vec root(vec x) { return (vec)vsqrtq_f32((float32x4_t)x); }
 DS_INLINE uvec extend(hvec x) { return (uvec)vmovl_u16((uint16x4_t)x); }
 DS_INLINE hvec shorten(uvec x) { return (hvec)vmovn_u32((uint32x4_t)x); }
@@ -65,6 +76,7 @@ DS_INLINE hvec to_f16(vec x) { return (hvec)vcvt_f16_f32((float32x4_t)x); }
 DS_INLINE unsigned lane_bits(ivec mask) {
     return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 }
+DS_INLINE vec fused(vec a, vec b, vec c) { return a * b + c; }
 DS_INLINE vec root(vec x) { return (vec){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 DS_INLINE uvec extend(hvec x) { return __builtin_convertvector(x, uvec); }
 DS_INLINE hvec shorten(uvec x) { return __builtin_convertvector(x, hvec); }

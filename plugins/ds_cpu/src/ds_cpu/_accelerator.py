@@ -46,7 +46,7 @@ class CpuAccelerator(HostAccelerator):
 
     def native_dtypes(self) -> list[torch.dtype]:
         native = super().native_dtypes()
-        if _computes_in("bf16", "avx512_bf16", "amx_bf16", "bf16"):
+        if computes_bf16():
             native.append(torch.bfloat16)
         if _computes_in("fp16", "avx512_fp16", "amx_fp16", "fp16_arith"):
             native.append(torch.float16)
@@ -64,6 +64,10 @@ def _switch(wrappers: _overrides.Wrappers, variable: str, enabled: bool, needed:
     on = _is_wanted(variable, enabled, needed)
     _overrides.switch(wrappers, on)
     return on
+
+
+def computes_bf16() -> bool:
+    return _computes_in("bf16", "avx512_bf16", "amx_bf16", "bf16")
 
 
 def _computes_in(dtype: str, *features: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import struct
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -93,7 +94,6 @@ def _bare_adam(
     undo: bool,
 ) -> None:
     addresses = [0 if t is None else t.data_ptr() for t in (param, grad, first, second, copy)]
-    run = array("Q", [*addresses, DTYPE_CODES[param.dtype], DTYPE_CODES[first.dtype], undo])
-    numbers = array("f", scalars)
-    structures = run.buffer_info()[0], numbers.buffer_info()[0]
-    function("ds_bare_adam", 5)(kernels, *structures, len(param), torch.get_num_threads())
+    run = struct.pack("8q", *addresses, DTYPE_CODES[param.dtype], DTYPE_CODES[first.dtype], undo)
+    numbers = array("f", scalars).tobytes()
+    function("ds_bare_adam", 5)(kernels, run, numbers, len(param), torch.get_num_threads())

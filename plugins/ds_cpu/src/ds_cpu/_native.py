@@ -5,11 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import warnings
-from array import array
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from ds_accel import FallbackWarning
 from ds_cpu._library import library
@@ -19,16 +17,9 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in d
 
 @functools.cache
 def function(name: str, argument_count: int) -> Callable[..., None]:
-    """An exported function. Every argument is a pointer or a 64-bit integer."""
+    """An exported function. Every argument is a 64-bit integer, a pointer or a packed structure."""
     _borrow_threads()
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * argument_count)((name, library()))
-
-
-def run(name: str, kernels: int, *fields: Tensor | int | None) -> None:
-    """Call `name(kernels, structure, threads)`. Every field is a pointer or a 64-bit integer."""
-    values = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
-    structure = array("q", values)
-    function(name, 3)(kernels, structure.buffer_info()[0], torch.get_num_threads())
 
 
 @functools.cache

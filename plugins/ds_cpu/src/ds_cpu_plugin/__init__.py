@@ -14,6 +14,10 @@ VARIANTS = {  # slowest first
     "aarch64": ("baseline", "neon"),
 }.get(platform.machine(), ("baseline",))
 
+_INFERENCE_OPS = (
+    *("layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"),
+    *("split_qkv", "masked_softmax", "attend", "linear"),
+)
 # Each module has a function named after the op, which gives the kernel for a variant.
 _OP_MODULES = {
     "adam": "_adam",
@@ -22,6 +26,7 @@ _OP_MODULES = {
     "unpackbits": "_bits",
     "compress_signs": "_signs",
     "average_signs": "_signs",
+    **dict.fromkeys(_INFERENCE_OPS, "_inference"),
 }
 
 

@@ -7,11 +7,16 @@ from importlib.util import find_spec
 
 from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
 
+_INFERENCE_OPS = (
+    *("layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"),
+    *("split_qkv", "masked_softmax", "attend"),
+)
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
     "bare_adam": "ds_cuda._bare_adam:bare_adam",
     "packbits": "ds_cuda._bits:packbits",
     "unpackbits": "ds_cuda._bits:unpackbits",
+    **{op: f"ds_cuda._inference:{op}" for op in _INFERENCE_OPS},
 }
 _DRIVER_FILE = "/dev/nvidiactl"
 

@@ -1,0 +1,47 @@
+/* Vector functions that the inference kernels share. */
+#pragma once
+
+#include "simd.h"
+
+/* Runs `statement` with `at` and `count` over [0, total): whole vectors, then the tail. */
+#define EACH_VECTOR(total, statement)                                          \
+    do {                                                                       \
+        int64_t at = 0;                                                        \
+        for (const int64_t count = LANES; at + LANES <= (total); at += LANES) { statement; } \
+        const int64_t count = (total) - at;                                    \
+        if (count) { statement; }                                              \
+    } while (0)
+
+DS_INLINE ivec lane_numbers(void) {
+    ivec numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+DS_INLINE ivec first_lanes(int64_t count) { return lane_numbers() < (int32_t)count; }
+
+DS_INLINE float lane_sum(vec x) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad parts[LANES / 4];
+    memcpy(parts, &x, sizeof x);
+    for (int k = 1; k < LANES / 4; k++) parts[0] += parts[k];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+DS_INLINE float lane_max(vec x) {
+    float most = x[0];
+    for (int lane = 1; lane < LANES; lane++) most = x[lane] > most || x[lane] != x[lane] ? x[lane] : most;
+    return most;
+}
+
+/* e^x for x <= 88, within 2e-7. It gives 0 below -87, and keeps a NaN. */
+DS_INLINE vec exponential(vec x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves a whole number in the low bits */
+    vec shifted = fused(x, splat(0x1.715476p0f), splat(rounder)), n = shifted - rounder;
+    /* log(2) in two parts, the first short enough that n times it is exact */
+    vec r = fused(n, splat(-0x1.7f7d1cp-20f), fused(n, splat(-0x1.62e4p-1f), x));
+    vec series = splat(1.0f / 5040);
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    for (int k = 0; k < 7; k++) series = fused(series, r, splat(terms[k]));
+    return choose(x < -87, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}

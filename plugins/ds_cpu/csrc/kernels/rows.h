@@ -1,0 +1,57 @@
+/* Layer norm, GELU and residual kernels, over a range of rows. */
+#pragma once
+
+#include "maths.h"
+
+DS_INLINE void add_row(ds_rows_args a, int dtype, int64_t start) {
+    EACH_VECTOR(a.width, {
+        vec sum = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
+        store(a.residual, DS_F32, start + at, count, sum + load(a.residual, DS_F32, start + at, count));
+    });
+}
+
+/* The mean comes first, since a sum of squares would lose the variance to a large one. */
+DS_INLINE void norm_row(ds_rows_args a, const void *x, int x_dtype, int dtype, int64_t start) {
+    vec sum = {0}, squares = {0};
+    EACH_VECTOR(a.width, sum += load(x, x_dtype, start + at, count));
+    float mean = lane_sum(sum) / a.width;
+    EACH_VECTOR(a.width, {
+        vec centred = load(x, x_dtype, start + at, count) - mean;
+        squares += choose(first_lanes(count), centred * centred, splat(0));
+    });
+    float scale = 1 / sqrtf(lane_sum(squares) / a.width + (float)a.eps);
+    EACH_VECTOR(a.width, {
+        vec unit = (load(x, x_dtype, start + at, count) - mean) * scale;
+        vec y = fused(unit, load(a.weight, dtype, at, count), load(a.bias, dtype, at, count));
+        store(a.out, dtype, start + at, count, y);
+    });
+}
+
+DS_INLINE void add_and_norm_row(ds_rows_args a, int dtype, int64_t start) {
+    if (a.residual) add_row(a, dtype, start);
+    if (!a.out) return;
+    if (a.residual || a.x_dtype == DS_F32)
+        norm_row(a, a.residual ? a.residual : a.x, DS_F32, dtype, start);
+    else norm_row(a, a.x, dtype, dtype, start);
+}
+
+/* With no residual it only normalises, and with no `out` it only adds. */
+static void add_and_norm(void *args, int64_t row, int64_t end) {
+    const ds_rows_args a = *(ds_rows_args *)args;
+    for (; row < end; row++) FOR_DTYPE(a.dtype, D, add_and_norm_row(a, D, row * a.width))
+}
+
+/* (1 + tanh(u)) / 2 is 1 / (1 + e^-2u). */
+DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
+    EACH_VECTOR(a.width, {
+        vec x = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
+        vec power = x * fused(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
+        vec y = choose(power > 80, splat(0), x / (1 + exponential(power)));
+        store(a.x, dtype, start + at, count, y);
+    });
+}
+
+static void bias_gelu(void *args, int64_t row, int64_t end) {
+    const ds_rows_args a = *(ds_rows_args *)args;
+    for (; row < end; row++) FOR_DTYPE(a.dtype, D, gelu_row(a, D, row * a.width))
+}

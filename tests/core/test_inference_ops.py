@@ -1,0 +1,82 @@
+"""The fronts of the inference ops, and the references that other devices run."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from ds_accel import ops
+from ds_accel.conformance._runner import _CASES
+from support.adam import DTYPES
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", sorted(set(_CASES) - {"adam"}))
+def test_the_references_meet_their_own_contracts(op, dtype):
+    with ops.pin(op, "reference"):
+        for case in _CASES[op].values():
+            case(torch.device("cpu"), dtype)
+        assert ops.selected_kernel(op, "cpu", dtype) == "reference"
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_row_ops_take_any_layout_and_leave_their_inputs_alone(rows):
+    x, residual = torch.randn(2, 3, 12, rows).transpose(2, 3)
+    (bias, weight, shift), matrix = torch.randn(12, 3).t(), torch.randn(12, 7).t()
+    before, total = (x.clone(), residual.clone()), x + bias + residual
+    assert_close(ops.layer_norm(x, weight, shift), functional.layer_norm(x, [12], weight, shift))
+    normed = functional.layer_norm(total, [12], weight, shift)
+    assert_close(ops.add_layer_norm(x, bias, residual, weight, shift), (normed, total))
+    assert_close(ops.bias_residual(x, bias, residual), total)
+    assert_close(ops.bias_gelu(x, bias), functional.gelu(x + bias, approximate="tanh"))
+    assert_close(ops.linear(x, matrix), x @ matrix.t())
+    assert_close((x, residual), before, rtol=0, atol=0)
+
+
+def test_the_attention_ops_together_are_causal_attention():
+    qkv, bias, (keys, values) = torch.randn(2, 5, 72), torch.randn(72), torch.zeros(2, 2, 3, 9, 8)
+    parts = (qkv + bias).view(2, 5, 3, 3, 8).permute(3, 0, 2, 1, 4)
+    expected = functional.scaled_dot_product_attention(*parts, is_causal=True, scale=0.4)
+    query = ops.split_qkv(qkv[:, :4], bias, keys, values, 0)
+    weights = ops.masked_softmax(query @ keys[:, :, :4].mT, 0.4)
+    assert_close(weights @ values[:, :, :4], expected[:, :, :4])
+    query = ops.split_qkv(qkv[:, 4:], bias, keys, values, 4)
+    assert_close(ops.attend(query, keys, values, 5, 0.4), expected[:, :, 4].flatten(1))
+
+
+def test_no_result_depends_on_the_threads(threads):
+    results = []
+    for count in (1, 3):
+        threads(count)
+        torch.manual_seed(0)
+        results.append(
+            [ops.linear(torch.randn(rows, 300), torch.randn(77, 300)) for rows in (2, 40)]
+        )
+    assert_close(*results, rtol=0, atol=0)
+
+
+ones = torch.ones
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "message"),
+    [
+        (ops.linear, (ones(2, 3), ones(4, 5)), r"x has shape \(2, 3\)"),
+        (ops.linear, (ones(2, 3).half(), ones(4, 3)), "x is torch.float16"),
+        (ops.linear, (ones(2, 3), ones(4, 3, requires_grad=True)), "requires a gradient"),
+        (ops.layer_norm, (ones(2, 3), ones(3), ones(3), -1.0), "eps"),
+        (ops.layer_norm, (ones(2, 3), ones(3).double(), ones(3)), "float64"),
+        (ops.bias_gelu, (ones(()), ones(1)), "dimensions"),
+        (ops.bias_residual, (ones(2, 3), ones(3), ones(3)), "residual has shape"),
+        (ops.split_qkv, (ones(1, 2, 6), ones(6), *ones(2, 1, 1, 3, 2), 2), "do not fit"),
+        (ops.split_qkv, (ones(1, 2, 6), ones(6), *[ones(1, 1, 3, 2)] * 2, 0), "share memory"),
+        (ops.split_qkv, (ones(1, 2, 6), ones(6), *ones(2, 1, 1, 2, 3).mT, 0), "contiguous"),
+        (ops.masked_softmax, (ones(1, 1, 3, 2), 1.0), "3 queries but only 2 keys"),
+        (ops.masked_softmax, (ones(1, 1, 2, 2), 1.0, None, ones(1, 2)), "not torch.int32"),
+        (ops.attend, (ones(1, 1, 1, 2), *ones(2, 1, 1, 3, 2), 4, 1.0), "from 1 to 3"),
+        (ops.attend, (ones(2, 1, 1, 2), *ones(2, 1, 1, 3, 2), 1, 1.0), "keys has shape"),
+    ],
+)
+def test_bad_input(op, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        op(*arguments)
