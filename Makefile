@@ -34,6 +34,7 @@ bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/convergence.py
+	$(BIN)/python benchmarks/inference.py
 
 install: $(VENV)/.packages
 

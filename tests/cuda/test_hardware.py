@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import ds_accel
+import ds_infer
 import ds_train
 from ds_accel import conformance, ops
 from ds_accel.optim import FusedAdamW
 from support.adam import DTYPES, SIZES, Twins, assert_identical, make_params, set_grads, snapshot
+from support.language_models import bloom, check_stepwise, gpt2
 from support.models import Awkward, batch, gathered, groups_of, loss_of
 from support.processes import run_cli
 from support.ranks import run_ranks
@@ -169,3 +171,11 @@ def test_the_train_command():
     output = run_cli(*arguments, NCCL_SOCKET_IFNAME="lo").stdout
     assert "cuda-triton" in output
     assert float(output.rpartition("accuracy ")[2].partition("%")[0]) >= 97
+
+
+@pytest.mark.parametrize("build", [bloom, gpt2])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_inference(monkeypatch, build, dtype, tolerance):
+    monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
+    with ops.pin("attend", "cuda-triton"):
+        check_stepwise(ds_infer.accelerate(build(), dtype=dtype), build(), tolerance)

@@ -45,15 +45,32 @@ def test_tight_agreement_with_float64_in_the_interpreter(triton):
     assert done.stdout == "agreed\n"
 
 
+def test_a_bloom_on_the_interpreted_kernels(triton):
+    source = """
+        import contextlib, torch, ds_infer
+        from ds_accel import ops
+        from ds_cuda._plugin import _INFERENCE_OPS
+        from support.language_models import bloom, check_stepwise
+        with contextlib.ExitStack() as pins:
+            for op in _INFERENCE_OPS:
+                pins.enter_context(ops.pin(op, "cuda-triton", simulate=True))
+            check_stepwise(ds_infer.accelerate(bloom(heads=3)), bloom(heads=3))
+        print("agreed")
+    """
+    done = run_python(source, TRITON_INTERPRET="1", PYTHONPATH=":".join(sys.path))
+    assert done.stdout == "agreed\n"
+
+
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "gfx942"])
 def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_path):
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 23
+    assert len(kernels) == 38
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # Enough for every element that a thread reads. AMD has twice the threads in a block.
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
+    needed |= {"attend": 4, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

@@ -1,0 +1,67 @@
+"""`accelerate`: putting a transformers model on the fused kernels."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ds_accel
+from ds_infer import _parallel
+from ds_infer._families import family_of
+from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
+from ds_infer._weights import DTYPES, check_modules
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def accelerate(
+    model: _Model,
+    tensor_parallel: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> _Model:
+    """Run a transformers BLOOM or GPT-2 on the selected accelerator's fused kernels.
+
+    The model is moved there, put in evaluation mode and changed in place, and is also returned.
+    With `tensor_parallel`, the ranks of `group` each keep a part of its heads and MLPs, and must
+    all make the same calls. Whatever is not supported raises, and leaves the model as it was.
+    """
+    family = family_of(model)
+    base: Any = model.base_model
+    if not isinstance(tensor_parallel, bool):
+        raise TypeError(f"tensor_parallel must be True or False, not {tensor_parallel!r}")
+    if group is not None and not tensor_parallel:
+        raise ValueError("group= is for tensor_parallel=True")
+    if "forward" in vars(base):
+        again = isinstance(base.forward, FusedForward)
+        raise ValueError(
+            f"the model {'is already accelerated' if again else 'has a replaced forward'}"
+        )
+    share = _parallel.whole(base, family)
+    check_modules(base, family, share.heads.stop, share.inner.stop)
+    accelerator, dtype = ds_accel.get_accelerator(), dtype or base.dtype
+    if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
+        raise ValueError(
+            f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
+        )
+    if tensor_parallel:
+        share = _parallel.plan(base, share, dtype, group)
+
+    if share.size > 1:
+        _parallel.shard(base, family, share)
+        vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
+        if hasattr(model, "generate"):
+            vars(model)["generate"] = _parallel.GenerateInStep(model, share)
+    model.to(accelerator.device(), dtype).eval()
+    vars(base).update(forward=FusedForward(base, family, share), _apply=ForgetsWeights(base))
+    base.forward.weights()
+    for module in (model, base):
+        vars(module)["train"] = EvalOnly(module)
+    head = getattr(model, "lm_head", None)
+    if type(head) is nn.Linear and head.bias is None and "forward" not in vars(head):
+        vars(head)["forward"] = FusedHead(head, share)
+    return model

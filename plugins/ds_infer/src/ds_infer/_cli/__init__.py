@@ -1,0 +1,1 @@
+"""`ds-accel generate`."""

@@ -1,0 +1,68 @@
+"""The arguments of `ds-accel generate`. Imports no torch, so help and mistakes answer at once."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+
+_PROMPT_VARIABLE = "_DS_INFER_PROMPT"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ds-accel generate",
+        description="Stream a continuation to stdout, and report the speed on stderr.",
+    )
+    add = parser.add_argument
+    add(
+        "--model",
+        required=True,
+        metavar="NAME_OR_DIR",
+        help="a BLOOM or GPT-2, by hub name or folder",
+    )
+    add("--prompt", required=True, metavar="TEXT")
+    add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    add("--temperature", type=float, default=0.0, help="sample at this; default: 0, for greedy")
+    add("--seed", type=int, default=0, help="for sampling; default: 0")
+    add("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the checkpoint's own")
+    add("--ranks", type=int, help="processes to split the model over; default: one")
+    add("--device", help="a name from `ds-accel devices`; default: the best one")
+    add("--json", action="store_true", help="print the text, tokens and speed as JSON, at the end")
+    return parser
+
+
+def _mistake(options: argparse.Namespace) -> str | None:
+    launched = os.environ.get("WORLD_SIZE")
+    if options.max_new_tokens < 1 or (options.ranks is not None and options.ranks < 1):
+        return "--max-new-tokens and --ranks must be at least 1"
+    if launched and options.ranks not in (None, int(launched)):
+        return f"--ranks {options.ranks} contradicts the launcher, which started {launched}"
+    if not 0 <= options.temperature < math.inf:
+        return "--temperature must be 0 or a positive number"
+    if not 0 <= options.seed < 2**32:
+        return f"--seed must be from 0 to {2**32 - 1}"
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+        return "--prompt is not valid UTF-8"
+    return None if options.prompt else "--prompt is empty"
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if mistake := _mistake(options):
+        parser.error(mistake)
+    if options.device:
+        os.environ["DS_ACCEL_DEVICE"] = options.device
+    if (options.ranks or 1) > 1 and "WORLD_SIZE" not in os.environ:
+        # torchrun would rewrite a prompt that holds ${local_rank}, so that goes by the environment.
+        os.environ[_PROMPT_VARIABLE] = options.prompt
+        launch = ["-m", "ds_accel", "launch", "-n", str(options.ranks), "-m", "--"]
+        os.execv(sys.executable, [sys.executable, *launch, "ds_accel", "generate", *argv])
+    options.prompt = os.environ.pop(_PROMPT_VARIABLE, options.prompt)
+    from ds_infer._cli.generate import generate
+
+    generate(options)
+    return 0

@@ -1,0 +1,17 @@
+import contextlib
+
+import pytest
+
+from ds_accel import ops
+from ds_cpu._library import best_variant
+from ds_cpu_plugin import _INFERENCE_OPS
+
+
+@pytest.fixture(autouse=True)
+def kernel(request):
+    """Pins every inference op: to the best native kernel, unless a test asks for another."""
+    name = getattr(request, "param", f"cpu-{best_variant()}")
+    with contextlib.ExitStack() as pins:
+        for op in _INFERENCE_OPS:
+            pins.enter_context(ops.pin(op, name))
+        yield name
