@@ -59,6 +59,8 @@ def test_wheels_are_typed_licensed_and_serve_every_python(dist):
         assert {"py.typed", "LICENSE"} <= names
         native = wheel.name.startswith("ds_accel_cpu-")
         assert ("libds_cpu.so" in names) == native
+        starts_with_python = "ds_deepspeed.pth" in zipfile.ZipFile(wheel).namelist()
+        assert starts_with_python == wheel.name.startswith("ds_accel_deepspeed-")
         assert ("-py3-none-linux_" if native else "-py3-none-any") in wheel.name
 
 

@@ -77,7 +77,8 @@ DS_INLINE void attend_row(ds_attend_args a, int dtype, int64_t row) {
     float query[width + LANES], mixed[width + LANES], weights[KEYS], top = -FLT_MAX, total = 0;
     sight s = sight_of(a.biases, row, a.biases.length - 1);
     memset(mixed, 0, sizeof mixed);
-    EACH_VECTOR(width, store(query, DS_F32, at, LANES, load(a.query, dtype, row * width + at, count)));
+    EACH_VECTOR(width,
+                store(query, DS_F32, at, LANES, load(a.query, dtype, row * width + at, count)));
     for (int64_t first = 0; first < a.biases.length; first += KEYS) {
         int64_t keys = ds_min(KEYS, a.biases.length - first);
         int64_t start = (row * a.capacity + first) * width;
@@ -86,7 +87,8 @@ DS_INLINE void attend_row(ds_attend_args a, int dtype, int64_t row) {
             EACH_VECTOR(width, {
                 fetch_ahead(a.keys, dtype, from + at);
                 __builtin_prefetch((const char *)a.values + (from + at) * ds_width(dtype));
-                dot = fused(load(a.keys, dtype, from + at, count), load(query, DS_F32, at, LANES), dot);
+                dot = fused(load(a.keys, dtype, from + at, count), load(query, DS_F32, at, LANES),
+                            dot);
             });
             weights[key] = lane_sum(dot);
         }
@@ -106,7 +108,7 @@ DS_INLINE void attend_row(ds_attend_args a, int dtype, int64_t row) {
         total = total * fade + lane_sum(sum);
         for (int64_t at = 0; at < width; at++) mixed[at] *= fade;
         for (int64_t key = 0, from = start; key < keys; key++, from += width) {
-            if (weights[key] < 0x1p-100f) continue; /* it adds nothing, and subnormals are slow */
+            if (weights[key] == 0) continue;
             EACH_VECTOR(width, {
                 vec value = load(a.values, dtype, from + at, count);
                 store(mixed, DS_F32, at, LANES,
@@ -115,7 +117,8 @@ DS_INLINE void attend_row(ds_attend_args a, int dtype, int64_t row) {
         }
     }
     float share = total ? 1 / total : 0;
-    EACH_VECTOR(width, store(a.out, dtype, row * width + at, count, load(mixed, DS_F32, at, LANES) * share));
+    EACH_VECTOR(width, store(a.out, dtype, row * width + at, count,
+                             load(mixed, DS_F32, at, LANES) * share));
 }
 
 static void attend(void *args, int64_t row, int64_t end) {

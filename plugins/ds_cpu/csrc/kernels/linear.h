@@ -26,13 +26,15 @@ static void linear_pack(void *args, int64_t begin, int64_t end) {
                 int64_t count = ds_min(LANES, a.inputs - at), from = row * a.inputs + at;
                 vec x = {0};
                 if (row < a.rows)
-                    x = count == LANES ? load(a.x, a.dtype, from, LANES) : load(a.x, a.dtype, from, count);
+                    x = count == LANES ? load(a.x, a.dtype, from, LANES)
+                                       : load(a.x, a.dtype, from, count);
                 float *column = a.scratch + group * a.inputs + at * TILE + row - group;
                 if (count < LANES)
                     for (int k = 0; k < count; k++)
                         *(is_thin(&a) ? a.scratch + from + k : column + k * TILE) = x[k];
                 else if (is_thin(&a)) store(a.scratch, DS_F32, from, LANES, x);
-                else for (int k = 0; k < LANES; k++) column[k * TILE] = x[k];
+                else
+                    for (int k = 0; k < LANES; k++) column[k * TILE] = x[k];
             }
 }
 
@@ -66,7 +68,8 @@ static __attribute__((noinline)) void finish_dots(const ds_linear_args *a, vec s
                   ds_min(LANES, a->inputs - at));
     for (int m = 0; m < rows; m++)
         for (int64_t n = 0, output = s->first; output < s->end; n++, output += s->gap)
-            store(a->out, a->dtype, (row + m) * a->outputs + output, 1, splat(lane_sum(sums[m][n])));
+            store(a->out, a->dtype, (row + m) * a->outputs + output, 1,
+                  splat(lane_sum(sums[m][n])));
 }
 
 DS_INLINE void dots(const ds_linear_args *a, const strands *s, int dtype, int rows, int64_t row) {
@@ -109,7 +112,8 @@ static __attribute__((noinline)) void multiply_tile(float (*sums)[DS_TOKENS], in
             for (int n = 0; n < PANEL; n++) __builtin_prefetch(next + n * stride + at * 4, 0, 2);
 #pragma GCC unroll 2
         for (int64_t k = at; k < ds_min(at + 16, depth); k++) {
-            vec first = load(x, DS_F32, k * TILE, LANES), second = load(x, DS_F32, k * TILE + LANES, LANES);
+            vec first = load(x, DS_F32, k * TILE, LANES),
+                second = load(x, DS_F32, k * TILE + LANES, LANES);
             for (int n = 0; n < PANEL; n++) {
                 low[n] = fused(first, splat(panel[n][k]), low[n]);
                 high[n] = fused(second, splat(panel[n][k]), high[n]);
@@ -131,14 +135,16 @@ DS_INLINE void tiled_block(const ds_linear_args *a, int dtype, int64_t first, in
         for (int64_t n = 0; n < outputs; n += PANEL) {
             for (int k = 0; k < PANEL; k++) {
                 const char *weights = weight_row(a, dtype, first + n + k);
-                EACH_VECTOR(depth, store(panel[k], DS_F32, at, LANES, load(weights, dtype, input + at, count)));
+                EACH_VECTOR(depth, store(panel[k], DS_F32, at, LANES,
+                                         load(weights, dtype, input + at, count)));
             }
-            const char *next = n + PANEL < outputs ? weight_row(a, dtype, first + n + PANEL) + input * width
-                               : input + DEPTH < a->inputs ? weight_row(a, dtype, first) + (input + DEPTH) * width
-                                                           : weight_row(a, dtype, first + outputs);
+            const char *next =
+                n + PANEL < outputs ? weight_row(a, dtype, first + n + PANEL) + input * width
+                : input + DEPTH < a->inputs ? weight_row(a, dtype, first) + (input + DEPTH) * width
+                                            : weight_row(a, dtype, first + outputs);
             for (int64_t row = 0; row < a->rows; row += TILE)
-                multiply_tile(sums + n, row, panel, a->scratch + row * a->inputs + input * TILE, depth,
-                              next, stride, row ? 0 : DEPTH * width / 64 + 1);
+                multiply_tile(sums + n, row, panel, a->scratch + row * a->inputs + input * TILE,
+                              depth, next, stride, row ? 0 : DEPTH * width / 64 + 1);
         }
     }
     for (int64_t row = 0; row < a->rows; row++)

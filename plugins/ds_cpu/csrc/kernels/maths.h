@@ -4,12 +4,16 @@
 #include "simd.h"
 
 /* Runs `statement` with `at` and `count` over [0, total): whole vectors, then the tail. */
-#define EACH_VECTOR(total, statement)                                          \
-    do {                                                                       \
-        int64_t at = 0;                                                        \
-        for (const int64_t count = LANES; at + LANES <= (total); at += LANES) { statement; } \
-        const int64_t count = (total) - at;                                    \
-        if (count) { statement; }                                              \
+#define EACH_VECTOR(total, statement)                                           \
+    do {                                                                        \
+        int64_t at = 0;                                                         \
+        for (const int64_t count = LANES; at + LANES <= (total); at += LANES) { \
+            statement;                                                          \
+        }                                                                       \
+        const int64_t count = (total) - at;                                     \
+        if (count) {                                                            \
+            statement;                                                          \
+        }                                                                       \
     } while (0)
 
 DS_INLINE ivec lane_numbers(void) {
@@ -30,11 +34,13 @@ DS_INLINE float lane_sum(vec x) {
 
 DS_INLINE float lane_max(vec x) {
     float most = x[0];
-    for (int lane = 1; lane < LANES; lane++) most = x[lane] > most || x[lane] != x[lane] ? x[lane] : most;
+    for (int lane = 1; lane < LANES; lane++)
+        most = x[lane] > most || x[lane] != x[lane] ? x[lane] : most;
     return most;
 }
 
-/* e^x for x <= 88, within 2e-7. It gives 0 below -87, and keeps a NaN. */
+/* e^x for x <= 88, within 2e-7. It keeps a NaN. Below -60 it gives 0, so that no product with it
+ * is subnormal, which is slow. */
 DS_INLINE vec exponential(vec x) {
     const float rounder = 0x1.8p23f; /* adding it leaves a whole number in the low bits */
     vec shifted = fused(x, splat(0x1.715476p0f), splat(rounder)), n = shifted - rounder;
@@ -43,5 +49,5 @@ DS_INLINE vec exponential(vec x) {
     vec series = splat(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     for (int k = 0; k < 7; k++) series = fused(series, r, splat(terms[k]));
-    return choose(x < -87, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+    return choose(x < -60, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }

@@ -6,7 +6,8 @@
 DS_INLINE void add_row(ds_rows_args a, int dtype, int64_t start) {
     EACH_VECTOR(a.width, {
         vec sum = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
-        store(a.residual, DS_F32, start + at, count, sum + load(a.residual, DS_F32, start + at, count));
+        store(a.residual, DS_F32, start + at, count,
+              sum + load(a.residual, DS_F32, start + at, count));
     });
 }
 
@@ -45,7 +46,8 @@ static void add_and_norm(void *args, int64_t row, int64_t end) {
 DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
     EACH_VECTOR(a.width, {
         vec x = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
-        vec power = x * fused(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
+        vec power =
+            x * fused(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
         vec y = choose(power > 80, splat(0), x / (1 + exponential(power)));
         store(a.x, dtype, start + at, count, y);
     });
