@@ -51,6 +51,18 @@ def test_sampling_in_bf16_follows_its_seed(expected, capsys, threads):
     assert texts[0] == texts[1] != texts[2]
 
 
+def test_a_folder_whose_own_settings_would_spoil_the_output(expected, tmp_path, capsys, threads):
+    model = AutoModelForCausalLM.from_pretrained(NAME)
+    model.generation_config.update(
+        return_dict_in_generate=True, num_beams=2, num_return_sequences=2
+    )
+    for part in (model, AutoTokenizer.from_pretrained(NAME)):
+        part.save_pretrained(tmp_path)
+    capsys.readouterr()
+    assert main([*ASK[:-1], "5", "--model", str(tmp_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["new_tokens"] == expected[0][:5]
+
+
 def test_models_that_cannot_be_used(expected, tmp_path, capsys, threads):
     LlamaConfig().save_pretrained(tmp_path / "llama")
     gpt2().save_pretrained(tmp_path / "no tokenizer")
@@ -58,6 +70,7 @@ def test_models_that_cannot_be_used(expected, tmp_path, capsys, threads):
         (["--model", str(tmp_path / "llama")], "it is a llama model"),
         (["--model", str(tmp_path / "no tokenizer")], "tokenizer"),
         (["--model", str(tmp_path)], "cannot use"),
+        (["--model", str(tmp_path / "absent")], "no such folder"),
         (["--max-new-tokens", "1024"], "it takes 1024 tokens in all"),
     ]:
         assert main([*ASK, *arguments]) == 1

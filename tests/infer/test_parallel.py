@@ -27,14 +27,26 @@ def sharded(rank):
             assert torch.equal(ours.generate(prompt, max_new_tokens=8, **options), expected)
         results.append(block_bytes(ours) / block_bytes(theirs))
 
+    def one_rank_cancels(tokens, scores, **options):
+        return torch.full((len(tokens),), rank == 1 and tokens.shape[1] >= 8)
+
+    assert ours.generate(prompt, max_new_tokens=9, stopping_criteria=[one_rank_cancels]).shape == (
+        2,
+        8,
+    )
     for ids in (prompt + rank, prompt[:, rank:]):
         with pytest.raises(DsAccelError, match="different inputs"):
             ours(ids)
     with pytest.raises(DsAccelError, match="only a part"):
         ours.save_pretrained("unwritten")
-    unlike = bloom()
-    unlike.transformer.ln_f.bias.data += rank
-    for model, message in [(unlike, "different models"), (bloom(heads=1), "cannot share 1 heads")]:
+    unlike, looped = bloom(tie_word_embeddings=False), bloom()
+    unlike.lm_head.weight.data += rank
+    looped.transformer.h[1] = looped.transformer.h[0]
+    for model, message in [
+        (unlike, "different models"),
+        (looped, "share parameters"),
+        (bloom(heads=1), "cannot share 1 heads"),
+    ]:
         size = block_bytes(model)
         with pytest.raises(ValueError, match=message):
             accelerate(model, tensor_parallel=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from transformers import DynamicCache, StaticCache
+from transformers.activations import ACT2FN
 
 from ds_accel import DsAccelError
 from ds_infer import accelerate
@@ -22,6 +23,12 @@ def changed(change):
     return model
 
 
+def with_a_meta_head():
+    model = bloom(tie_word_embeddings=False)
+    model.lm_head.to("meta")
+    return model
+
+
 def facts(model):
     params = [(p.dtype, p.stride(), p.data_ptr()) for p in model.parameters()]
     return params, [(m.training, sorted(vars(m))) for m in model.modules()]
@@ -34,6 +41,9 @@ def facts(model):
         (lambda: gpt2(activation_function="relu"), {}, "activation_function='relu'"),
         (lambda: gpt2(add_cross_attention=True), {}, "add_cross_attention"),
         (lambda: bloom(slow_but_exact=True, pretraining_tp=2), {}, "slow_but_exact"),
+        (lambda: bloom(is_causal=False), {}, "is_causal=False"),
+        (lambda: changed(lambda m: m.add_module("gelu_impl", ACT2FN["gelu"])), {}, "would skip"),
+        (with_a_meta_head, {"dtype": torch.bfloat16}, "lm_head.weight is .* not loaded"),
         (lambda: bloom().double(), {}, "float64"),
         (lambda: bloom().to("meta"), {}, "not loaded"),
         (lambda: changed(nn.Module.half), {}, "h.1.mlp.dense_h_to_4h.weight is torch.float16"),
@@ -73,7 +83,8 @@ def test_training():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"output_attentions": True}, "output_attentions is not supported"),
+        ({"output_attentions": True}, "output_attentions=True is not supported"),
+        ({"is_causal": False}, "is_causal=False is not supported"),
         ({"encoder_hidden_states": torch.ones(2, 1, 40)}, "encoder_hidden_states"),
         ({"attention_mask": torch.ones(2, 1)}, "must cover the cached tokens"),
         ({"attention_mask": torch.ones(2, 1, 1, 4)}, "attention_mask has shape"),

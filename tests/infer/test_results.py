@@ -1,7 +1,9 @@
 """Accelerated models against transformers in fp32."""
 
 import copy
+import gc
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -119,6 +121,30 @@ def test_losses_hidden_states_tuples_and_modes(build):
     with torch.inference_mode(), torch.autocast("cpu"):
         torch.testing.assert_close(ours(ids).logits, expected)
     torch.testing.assert_close(torch.compile(ours, backend="eager")(ids).logits, expected)
+
+
+@torch.no_grad()
+def test_caches_that_share_a_prefix_through_shallow_copies_stay_apart():
+    ours, theirs, ids = accelerate(bloom()), bloom(), words(1, 7)
+    cache = ours(ids[:, :5]).cache
+    fork = copy.copy(cache)
+    fork.layers = list(map(copy.copy, cache.layers))
+    ours(ids[:, 5:6], cache=cache)
+    ours(ids[:, :1], cache=fork)
+    fork.crop(-4)
+    assert error(ours(ids[:, 6:], cache=cache).logits, theirs(ids).logits[:, 6:]) < 1e-5
+
+
+def test_dropping_the_model_frees_its_weights_at_once():
+    model = accelerate(bloom())
+    model.generate(words(1, 3), max_new_tokens=2)
+    references = list(map(weakref.ref, model.parameters()))
+    gc.disable()
+    try:
+        del model
+        assert all(reference() is None for reference in references)
+    finally:
+        gc.enable()
 
 
 @torch.no_grad()

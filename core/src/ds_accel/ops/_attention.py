@@ -21,6 +21,8 @@ from ds_accel._dispatch import Op
 from ds_accel.ops._inference import Kernel, leading, operand
 from ds_accel.ops._layout import check_disjoint, check_writable
 
+_WIDEST_HEAD = 16384  # kernels keep a head on the stack, or in registers
+
 
 def split_qkv(
     qkv: Tensor, bias: Tensor, keys: Tensor, values: Tensor, start: int, interleaved: bool = True
@@ -81,6 +83,8 @@ def attend(
     operand(query, "query", (batch, heads, 1, width), query)
     if isinstance(length, bool) or not isinstance(length, int) or not 1 <= length <= capacity:
         raise ValueError(f"length must be from 1 to {capacity}, not {length!r}")
+    if width > _WIDEST_HEAD:
+        raise ValueError(f"heads may be {_WIDEST_HEAD} wide at most, not {width}")
     slopes, positions = _biases(slopes, positions, query, length)
     out = query.new_empty(batch, heads * width)
     if out.numel():

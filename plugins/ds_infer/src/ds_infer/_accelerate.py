@@ -12,7 +12,7 @@ import ds_accel
 from ds_infer import _parallel
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
-from ds_infer._weights import DTYPES, check_modules
+from ds_infer._weights import DTYPES, check_modules, check_parameters
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,20 +42,21 @@ def accelerate(
             f"the model {'is already accelerated' if again else 'has a replaced forward'}"
         )
     share = _parallel.whole(base, family)
-    check_modules(base, family, share.heads.stop, share.inner.stop)
+    check_modules(base, family, share.heads, share.inner)
+    check_parameters(model)
     accelerator, dtype = ds_accel.get_accelerator(), dtype or base.dtype
     if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
         raise ValueError(
             f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
         )
     if tensor_parallel:
-        share = _parallel.plan(base, share, dtype, group)
+        share = _parallel.plan(model, share, dtype, group)
 
     if share.size > 1:
         _parallel.shard(base, family, share)
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
         if hasattr(model, "generate"):
-            vars(model)["generate"] = _parallel.GenerateInStep(model, share)
+            vars(model)["_get_stopping_criteria"] = _parallel.CriteriaInStep(model, share)
     model.to(accelerator.device(), dtype).eval()
     vars(base).update(forward=FusedForward(base, family, share), _apply=ForgetsWeights(base))
     base.forward.weights()

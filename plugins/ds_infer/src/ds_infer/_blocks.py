@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_accel import ops
 from ds_infer._cache import RoomyLayer
-from ds_infer._families import Family, Parts, alibi_slopes, score_scales
+from ds_infer._families import Family, Parts, score_scales
 from ds_infer._parallel import Share
 from ds_infer._weights import Weights
 
@@ -45,15 +45,17 @@ class Pass:
             family.is_bloom and config.apply_residual_connection_post_layernorm
         )
         device, dtype = weights.device, weights.dtype
-        total = config.num_attention_heads
-        slopes = alibi_slopes(total) if family.is_bloom else [0.0] * total
-        self._slopes = torch.tensor(slopes[share.heads], dtype=torch.float32, device=device)
+        self._slopes = weights.slopes
         self._kernels = SimpleNamespace(**{op: ops.kernel_for(op, device, dtype) for op in _OPS})
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
-        batch, heads, width = len(positions), len(self._slopes), config.hidden_size // total
+        batch, heads, width = (
+            len(positions),
+            len(self._slopes),
+            config.hidden_size // config.num_attention_heads,
+        )
         rows = batch * tokens
         self._query = empty(batch, heads, tokens, width)
         self._qkv, self._mixed = empty(rows, 3 * heads * width), empty(rows, heads * width)

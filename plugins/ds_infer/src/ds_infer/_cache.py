@@ -35,6 +35,9 @@ class RoomyLayer(DynamicLayer):
         super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values = keys, values
 
+    def __copy__(self) -> RoomyLayer:
+        return _roomy(self)  # which has no room, so it moves before it writes
+
     def get_seq_length(self) -> int:
         return self.lengths[0]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import BloomModel, GPT2Model, PreTrainedModel
+from transformers import BloomModel, GPT2DoubleHeadsModel, GPT2Model, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh")
+TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh")
 
 
 class Parts(NamedTuple):
@@ -53,13 +53,17 @@ def family_of(model: object) -> Family:
     config: Any = base.config  # type: ignore[union-attr]
     if config.num_hidden_layers < 1:
         raise ValueError("the model has no layers")
+    if getattr(config, "is_causal", None) is False:
+        raise ValueError("is_causal=False is not supported")
+    if isinstance(model, GPT2DoubleHeadsModel):
+        raise TypeError("GPT2DoubleHeadsModel is not supported")
     if type(base) is BloomModel:
         if config.slow_but_exact and config.pretraining_tp > 1:
             raise ValueError("slow_but_exact is not supported: transformers drops biases with it")
         return BLOOM
     if config.add_cross_attention:
         raise ValueError("add_cross_attention is not supported")
-    if config.activation_function not in _TANH_GELUS:
+    if config.activation_function not in TANH_GELUS:
         raise ValueError(f"activation_function={config.activation_function!r} is not supported")
     return GPT2
 

@@ -14,6 +14,7 @@ from ds_accel import DsAccelError, ops
 from ds_infer import _cache, _inputs
 from ds_infer._blocks import Pass
 from ds_infer._families import Family
+from ds_infer._method import Method
 from ds_infer._parallel import Share
 from ds_infer._weights import Weights
 
@@ -21,23 +22,25 @@ _NO_TRAINING = "an accelerated model is for inference only; train the model befo
 _FEW_ROWS = 32
 
 
-class FusedForward:
+class FusedForward(Method):
     def __init__(self, base: Any, family: Family, share: Share) -> None:
-        self._base, self._family, self.share = base, family, share
+        super().__init__(base)
+        self._family, self.share = family, share
         self._weights: Weights | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_weights": None}  # a copy of the model has other tensors
+        return {**super().__getstate__(), "_weights": None}  # a copy of the model has other tensors
 
     def forget_weights(self) -> None:
         self._weights = None
 
     def weights(self) -> Weights:
         if self._weights is None or not self._weights.are_current():
-            counts = (part.stop - part.start for part in (self.share.heads, self.share.inner))
             self._weights = None
             with torch.inference_mode(False):
-                self._weights = Weights(self._base, self._family, *counts)
+                self._weights = Weights(
+                    self.module, self._family, self.share.heads, self.share.inner
+                )
         return self._weights
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # raw pointers cannot be traced
@@ -55,11 +58,11 @@ class FusedForward:
         return_dict: bool | None = None,
         **options: Any,
     ) -> Any:
-        base, config, weights = self._base, self._base.config, self.weights()
+        base, config, weights = self.module, self.module.config, self.weights()
         cache = options.pop("past_key_values", None) if cache is None else cache
         if options.get("output_attentions") is None:
             options["output_attentions"] = config.output_attentions
-        _inputs.refuse_unknown(options)
+        _inputs.refuse_unknown({"is_causal": getattr(config, "is_causal", None), **options})
         keeps_history = _or_default(output_hidden_states, config.output_hidden_states)
         if not isinstance(keeps_history, bool):
             raise ValueError("output_hidden_states must be True or False")
@@ -97,15 +100,16 @@ class FusedForward:
         return output if _or_default(return_dict, config.return_dict) else output.to_tuple()
 
 
-class FusedHead:
+class FusedHead(Method):
     """The language-model head. Every rank has all of it, as it is tied to the embedding."""
 
     def __init__(self, head: nn.Linear, share: Share) -> None:
-        self._head, self._share = head, share
+        super().__init__(head)
+        self._share = share
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, hidden: Tensor) -> Tensor:
-        weight, share = self._head.weight, self._share
+        weight, share = self.module.weight, self._share
         with torch.no_grad():
             if share.size == 1 or hidden.shape[:-1].numel() > _FEW_ROWS:
                 logits = ops.linear(hidden, weight)
@@ -117,27 +121,21 @@ class FusedHead:
         return _without_backward(logits, [hidden, weight])
 
 
-class EvalOnly:
+class EvalOnly(Method):
     """Takes the place of `train`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self, mode: bool = True) -> nn.Module:
+    def __call__(self, mode: bool = True) -> Any:
         if mode:
             raise DsAccelError(_NO_TRAINING)
-        return type(self._module).train(self._module, mode)
+        return type(self.module).train(self.module, mode)
 
 
-class ForgetsWeights:
+class ForgetsWeights(Method):
     """Takes the place of `_apply`, so that `to()` frees the old tensors at once."""
 
-    def __init__(self, base: Any) -> None:
-        self._base = base
-
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        self._base.forward.forget_weights()
-        return type(self._base)._apply(self._base, *arguments, **options)
+        self.module.forward.forget_weights()
+        return type(self.module)._apply(self.module, *arguments, **options)
 
 
 class _NoBackward(torch.autograd.Function):

@@ -9,12 +9,14 @@ from torch import Tensor
 
 # What generate() and the heads pass along, and which changes nothing here
 _HARMLESS = {"cache_position", "num_items_in_batch"}
+_FIXED = {"output_attentions": False, "is_causal": True}
 
 
 def refuse_unknown(options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if name not in _HARMLESS and value is not None and value is not False:
-            raise ValueError(f"{name} is not supported by an accelerated model")
+        if name not in _HARMLESS and value is not None and value is not _FIXED.get(name):
+            setting = f"{name}={value}" if isinstance(value, bool) else name
+            raise ValueError(f"{setting} is not supported by an accelerated model")
 
 
 def embed(base: Any, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import StoppingCriteriaList
 
 import ds_accel
 from ds_accel import DsAccelError, distributed
 from ds_infer._families import Family
+from ds_infer._method import Method
 from ds_infer._weights import as_rows, blocks_of, fingerprint, set_rows
 
 
@@ -60,7 +62,7 @@ def whole(base: Any, family: Family) -> Share:
 
 
 def plan(
-    base: Any, everything: Share, dtype: torch.dtype, group: dist.ProcessGroup | None
+    model: Any, everything: Share, dtype: torch.dtype, group: dist.ProcessGroup | None
 ) -> Share:
     """This rank's share, once all ranks are known to hold the same model."""
     if not dist.is_initialized():
@@ -70,11 +72,14 @@ def plan(
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
     everyone: list[Any] = [None] * size
-    dist.all_gather_object(everyone, (everything, dtype, fingerprint(base)), group)
+    dist.all_gather_object(everyone, (everything, dtype, fingerprint(model)), group)
     if any(theirs != everyone[0] for theirs in everyone):
         raise ValueError("the ranks hold different models; load, or seed, the same one on each")
     if size > min(everything.heads.stop, everything.inner.stop):
         raise ValueError(f"{size} ranks cannot share {everything.heads.stop} heads")
+    blocks = model.base_model.h
+    if size > 1 and len(list(blocks.parameters())) < len(blocks.state_dict()):
+        raise ValueError("the model's blocks share parameters, so they cannot be sharded")
     part = Share(everything.heads, everything.inner, rank, size).part
     return Share(part(everything.heads.stop), part(everything.inner.stop), rank, size, group)
 
@@ -101,31 +106,34 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class GenerateInStep:
-    """`generate`, with every rank drawing the first rank's random numbers."""
+class CriteriaInStep(Method):
+    """Takes the place of `_get_stopping_criteria`, which `generate` calls once, before it samples.
+
+    The ranks take on the first one's random state, and stop as soon as any wants to.
+    """
 
     def __init__(self, model: Any, share: Share) -> None:
-        self._model, self._share = model, share
+        super().__init__(model)
+        self._group = share.group
+
+    def __call__(self, *arguments: Any, **options: Any) -> StoppingCriteriaList:
+        accelerator, model = ds_accel.get_accelerator(), self.module
+        states = [torch.get_rng_state(), accelerator.get_rng_state()]
+        dist.broadcast_object_list(states, group=self._group, group_src=0)
+        torch.set_rng_state(states[0])
+        accelerator.set_rng_state(states[1])
+        criteria = _SharedCriteria(type(model)._get_stopping_criteria(model, *arguments, **options))
+        criteria.group = self._group
+        return criteria
+
+
+class _SharedCriteria(StoppingCriteriaList):
+    group: dist.ProcessGroup | None
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        own = _random_state()
-        shared = list(own)
-        dist.broadcast_object_list(shared, group=self._share.group, group_src=0)
-        _set_random_state(shared)
-        try:
-            return type(self._model).generate(self._model, *arguments, **options)
-        finally:
-            if self._share.rank:
-                _set_random_state(own)
-
-
-def _random_state() -> list[Tensor]:
-    return [torch.get_rng_state(), ds_accel.get_accelerator().get_rng_state()]
-
-
-def _set_random_state(states: list[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    ds_accel.get_accelerator().set_rng_state(states[1])
+        done = super().__call__(*arguments, **options).int()
+        distributed.inference_all_reduce(done, dist.ReduceOp.MAX, self.group)
+        return done.bool()
 
 
 def refuse_saving(*arguments: object, **options: object) -> None:

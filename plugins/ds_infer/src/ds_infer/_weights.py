@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
-from ds_infer._families import Family, Parts
+from ds_infer._families import TANH_GELUS, Family, Parts, alibi_slopes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -34,9 +35,10 @@ def outer_norms(base: Any, family: Family) -> list[Any]:
     return [base.word_embeddings_layernorm, base.ln_f] if family.is_bloom else [base.ln_f]
 
 
-def check_modules(base: Any, family: Family, heads: int, inner: int) -> None:
+def check_modules(base: Any, family: Family, own_heads: slice, own_inner: slice) -> None:
     """The fused path calls none of the blocks' modules, so each must be what it seems."""
     config, width = base.config, base.config.hidden_size
+    heads, inner = (part.stop - part.start for part in (own_heads, own_inner))
     attended = heads * (width // config.num_attention_heads)
     norm = (nn.LayerNorm, (width,))
     shapes = [(3 * attended, width), (width, attended), (inner, width), (width, inner)]
@@ -46,9 +48,8 @@ def check_modules(base: Any, family: Family, heads: int, inner: int) -> None:
         expected.update(zip(block, Parts(norm, qkv, projection, norm, up, down), strict=True))
     if len(base.h) != config.num_hidden_layers:
         raise ValueError(f"the model has {len(base.h)} layers, not {config.num_hidden_layers}")
-    first = base.get_input_embeddings().weight
     for name, module in base.named_modules():
-        if module in expected or name.startswith("h."):
+        if module in expected or name.startswith("h.") or name == "drop":
             _check_unhooked(name, module)
         if name.startswith("h.") and module not in expected:
             _check_stock(name, module)
@@ -60,7 +61,12 @@ def check_modules(base: Any, family: Family, heads: int, inner: int) -> None:
         found = (module.weight if kind is nn.LayerNorm else as_rows(module)).shape
         if (found, module.bias.shape) != (shape, shape[:1]):
             raise ValueError(f"{name} has shape {tuple(found)}, not {shape}")
-    for name, param in base.named_parameters():
+    check_parameters(base)
+
+
+def check_parameters(model: Any) -> None:
+    first = model.get_input_embeddings().weight
+    for name, param in model.named_parameters():
         if type(param) is not nn.Parameter or param.is_meta:
             raise ValueError(f"{name} is sharded, quantized or not loaded")
         if param.dtype not in DTYPES:
@@ -74,7 +80,7 @@ def check_modules(base: Any, family: Family, heads: int, inner: int) -> None:
 
 def _check_stock(name: str, module: nn.Module) -> None:
     kind = type(module)
-    is_gelu = kind.__module__ == "transformers.activations" and "GELU" in kind.__name__
+    is_gelu = kind in (type(ACT2FN[activation]) for activation in TANH_GELUS)
     if not (is_gelu or kind is nn.Dropout or kind.__module__.startswith("transformers.models.")):
         raise TypeError(f"{name} is a {kind.__name__}, which fused kernels would skip")
 
@@ -89,11 +95,14 @@ def _check_unhooked(name: str, module: nn.Module) -> None:
 class Weights:
     """Norms are (weight, bias, eps), and linear layers (rows, bias). They are views."""
 
-    def __init__(self, base: Any, family: Family, heads: int, inner: int) -> None:
+    def __init__(self, base: Any, family: Family, heads: slice, inner: slice) -> None:
         check_modules(base, family, heads, inner)
         self.blocks = [Parts._make(map(_tensors, block)) for block in blocks_of(base, family)]
         self.outer_norms = list(map(_tensors, outer_norms(base, family)))
         self.dtype, self.device = base.ln_f.weight.dtype, base.ln_f.weight.device
+        total = base.config.num_attention_heads
+        slopes = alibi_slopes(total) if family.is_bloom else [0.0] * total
+        self.slopes = torch.tensor(slopes[heads], dtype=torch.float32, device=self.device)
         modules = list(base.modules())
         self._tables = [
             table
@@ -101,6 +110,7 @@ class Weights:
             for table in (m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks)
         ]
         self._params = list(base.parameters())
+        # Kept, so that no new object can take the id of one that has been replaced
         self._members = [member for table in self._tables for member in table.values()]
         self._seen = self._state()
 
@@ -121,7 +131,7 @@ def _tensors(module: Any) -> tuple[Any, ...]:
     return as_rows(module), module.bias.data
 
 
-def fingerprint(base: nn.Module) -> list[float]:
+def fingerprint(model: nn.Module) -> list[float]:
     """A few values of each parameter: enough to tell one model from another."""
-    corners = [param.detach()[(slice(4),) * param.ndim] for param in base.parameters()]
+    corners = [param.detach()[(slice(4),) * param.ndim] for param in model.parameters()]
     return [math.fsum(corner.float().nan_to_num(0, 0, 0).flatten().tolist()) for corner in corners]

@@ -47,12 +47,14 @@ def generate(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed)
     streamer = _TimedStreamer(tokenizer, speaks=is_first and not options.json)
     sampling = {"temperature": options.temperature, "top_k": 0} if options.temperature else {}
+    # The flags decide how to decode; of the checkpoint's own settings, only its end tokens stay.
+    ends = model.generation_config.eos_token_id
+    model.generation_config = transformers.GenerationConfig(eos_token_id=ends)  # type: ignore[no-untyped-call]
     tokens = model.generate(
         prompt.to(model.device),
         attention_mask=torch.ones_like(prompt, device=model.device),
         max_new_tokens=options.max_new_tokens,
         do_sample=bool(sampling),
-        num_beams=1,
         use_cache=True,
         streamer=streamer,
         **sampling,
@@ -84,6 +86,8 @@ def _load(options: argparse.Namespace, ranks: int) -> tuple[Any, Tensor, Any]:
         logging.disable_progress_bar()
     name = os.path.expanduser(options.model)
     try:
+        if name.startswith((".", "/")) and not os.path.isdir(name):
+            raise ValueError("there is no such folder")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ("bloom", "gpt2"):
             raise ValueError(f"it is a {config.model_type} model, not a BLOOM or a GPT-2")

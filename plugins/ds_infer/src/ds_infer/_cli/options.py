@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -40,8 +39,8 @@ def _mistake(options: argparse.Namespace) -> str | None:
         return "--max-new-tokens and --ranks must be at least 1"
     if launched and options.ranks not in (None, int(launched)):
         return f"--ranks {options.ranks} contradicts the launcher, which started {launched}"
-    if not 0 <= options.temperature < math.inf:
-        return "--temperature must be 0 or a positive number"
+    if options.temperature and not 1e-6 <= options.temperature <= 1e6:
+        return "--temperature must be 0, or from 1e-6 to 1e6"
     if not 0 <= options.seed < 2**32:
         return f"--seed must be from 0 to {2**32 - 1}"
     if any("\ud800" <= character <= "\udfff" for character in options.prompt):
