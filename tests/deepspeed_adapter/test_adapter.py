@@ -1,6 +1,8 @@
 """The adapter's members: on the CPU, on the example device, and over fake drivers."""
 
+import copy
 import os
+import pickle
 import sys
 
 import pytest
@@ -30,6 +32,7 @@ def check_constructors(adapter):
         assert make([1, 2]).dtype == dtype
         assert (make([1, 2]).tolist(), make(3).tolist(), make().tolist()) == ([1, 2], 3, [])
         assert make(2, 3).shape == (2, 3) and make(torch.ones(2)).tolist() == [1, 1]
+    assert adapter.FloatTensor(torch.Size([2, 3])).shape == (2, 3)
     assert adapter.FloatTensor(1.5).item() == 1.5
 
 
@@ -51,6 +54,7 @@ def on_the_cpu(rank):
     assert (adapter._name, adapter.device_name(1), facts_of(adapter)) == ("cpu", "cpu", [True] * 4)
     check_constructors(adapter)
 
+    assert pickle.loads(pickle.dumps(adapter)) is copy.deepcopy(adapter) is adapter
     tensor = torch.ones(3)
     assert adapter.pin_memory(tensor) is tensor and not adapter.is_pinned(tensor)
     assert adapter.pin_empty(2, 3, dtype=torch.half).shape == (2, 3)

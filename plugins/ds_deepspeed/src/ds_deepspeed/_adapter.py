@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -42,8 +43,10 @@ def _typed(dtype: torch.dtype) -> property:
 
 
 def _tensor(dtype: torch.dtype, device: str, *data: Any, **options: Any) -> Tensor:
-    """One argument gives the values, even a lone number. Several give a shape."""
+    """One argument gives the values, even a lone number. Several, or a Size, give a shape."""
     options = {"dtype": dtype, "device": device, **options}
+    if data and isinstance(data[0], torch.Size):
+        return torch.empty(*data, **options)
     if len(data) != 1:
         return torch.empty(data or (0,), **options)
     if isinstance(data[0], Tensor):
@@ -84,6 +87,9 @@ class Adapter:
     def _stock_or_host(self) -> Any:
         """For a device that DeepSpeed has not heard of, its host-side ops still apply."""
         return self._stock or open_stock("cpu", self._base)
+
+    def __reduce__(self) -> tuple[Callable[[], Any], tuple[()]]:
+        return sys.modules["deepspeed"].get_accelerator, ()  # a process has only the one
 
     def __getattr__(self, name: str) -> Any:
         """Members that only one of DeepSpeed's accelerators has."""
