@@ -3,10 +3,8 @@
 import numpy as np
 
 
-def one_bit(values):
-    if not values.size:
-        return values
-    return np.where(values >= 0, 1, -1) * np.linalg.norm(values) / np.sqrt(values.size)
+def one_bit(values, live):
+    return live * np.where(values >= 0, 1, -1) * np.linalg.norm(values) / np.sqrt(live.sum() or 1)
 
 
 class Link:
@@ -16,13 +14,14 @@ class Link:
         self.worker, self.server = np.zeros((ranks, count)), np.zeros(count)
         self.chunk = 8 * int(np.ceil(count / ranks / 8))
 
-    def average(self, rows):
+    def average(self, rows, live=None):
+        live = np.ones(len(self.server)) if live is None else live
         self.worker += rows
-        sent = np.array([one_bit(row) for row in self.worker])
+        sent = np.array([one_bit(row, live) for row in self.worker])
         self.worker -= sent
         self.server += sent.mean(0)
-        pieces = np.split(self.server, self.chunk * np.arange(1, len(rows)))
-        result = np.concatenate([one_bit(piece) for piece in pieces])
+        chunks = np.split(np.arange(len(live)), self.chunk * np.arange(1, len(rows)))
+        result = np.concatenate([one_bit(self.server[at], live[at]) for at in chunks])
         self.server -= result
         return result
 
@@ -53,8 +52,8 @@ class Simulation:
         return np.clip(grads, -limit, limit)
 
     def compressed(self, rows):
-        mean = self.link.average(rows / self.denominator()) * self.denominator()
-        return np.tile(np.where(self.v > 0, mean, 0), (len(rows), 1))
+        mean = self.link.average(rows / self.denominator(), self.v > 0) * self.denominator()
+        return np.tile(mean, (len(rows), 1))
 
     def own_momentum(self, grads):
         return self.b1 * self.m + (1 - self.b1) * self.bounded(grads)

@@ -148,6 +148,48 @@ def test_unused_rows_stay_put_and_those_first_used_late_still_train():
     assert first == second
 
 
+def travel_beside_idle_elements(rank):
+    distances = []
+    for name in ("OneBitAdam", "ZeroOneAdam"):
+        table, frozen = (nn.Parameter(torch.zeros(500, 4)) for _ in range(2))
+        optimizer = getattr(ds_train, name)([table, frozen], 0.01, **SETTINGS[name])
+        for step in range(STEPS):
+            (table[:8].sum() + (frozen.sum() if step < 2 else 0)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.synchronize()
+        distances += (-table[:8]).flatten().tolist()
+    return distances
+
+
+def test_unused_rows_and_frozen_layers_do_not_shrink_the_other_steps():
+    for distances in run_ranks(travel_beside_idle_elements, 2):  # Adam moves lr in each step
+        assert distances == pytest.approx([STEPS * 0.01] * 64, rel=0.01)
+
+
+def writing_between_synchronisations(rank):
+    params = make_params()
+    optimizer = ds_train.ZeroOneAdam(params, 0.01, **SETTINGS["ZeroOneAdam"])
+    for step in range(17):
+        if step == 16:
+            params[0].data.fill_(5)
+        set_grads(params, gradients(step, 2)[rank])
+        optimizer.step()
+    params[1].data.fill_(rank)
+    optimizer.synchronize()
+    assert (params[0] - 5).abs().max() < 0.1 and params[1].eq(0.5).all()
+    for step in range(6):
+        set_grads(params, gradients(step, 2)[rank])
+        optimizer.step()
+    optimizer.synchronize()
+    return parameters_to_vector(params).tolist()
+
+
+def test_weights_written_between_synchronisations_are_kept():
+    first, second = run_ranks(writing_between_synchronisations, 2)
+    assert first == second
+
+
 def skipping(rank):
     for name, settings in SETTINGS.items():
         ends = []
@@ -244,6 +286,11 @@ def refusals(rank):
         ds_train.OneBitAdam([torch.zeros(2 + rank)])
     with pytest.raises(ValueError, match="rank 1 has freeze_step=2"):
         ds_train.OneBitAdam(make_params(), freeze_step=1 + rank)
+
+    optimizer = ds_train.OneBitAdam(make_params())
+    optimizer.param_groups[0]["params"] = [torch.zeros(36)]  # as DeepSpeed's ZeRO does
+    with pytest.raises(DsAccelError, match="ZeRO stages"):
+        optimizer.step()
 
     table = nn.Embedding(4, 2, sparse=rank == 1)
     optimizer = ds_train.OneBitAdam(table.parameters())

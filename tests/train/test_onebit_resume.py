@@ -57,6 +57,8 @@ def from_state_dicts(rank):
             assert train(model, optimizer, range(stop, 20)) == expected, (name, stop)
     with pytest.raises(ValueError, match="that of ZeroOneAdam, not of OneBitAdam"):
         start("OneBitAdam")[1].load_state_dict(state)
+    with pytest.warns(UserWarning, match="goes on under .*'var_freeze_step': 100000"):
+        ds_train.ZeroOneAdam(model.parameters()).load_state_dict(state)
     state["state"][1]["momentum"] = torch.zeros(2)
     with pytest.raises(ValueError, match="momentum of parameter 1 has shape"):
         optimizer.load_state_dict(state)

@@ -49,6 +49,7 @@ typedef struct {
     float *error, *scales;
     uint8_t *bits;
     int64_t dtype, count, rows, row_bytes;
+    int64_t counted; /* the elements that the scale is spread over */
 } ds_signs_run;
 
 typedef void ds_work(void *context, int64_t begin, int64_t end);

@@ -35,7 +35,7 @@ DS_EXPORT void ds_compress_signs(const ds_kernels *kernels, const ds_signs_run *
     signs_job job = {kernels, run, NULL, sums};
     ds_parallel(run_spans, &job, span_count(run), threads);
     for (int64_t span = 0; span < span_count(run); span++) total += sums[span];
-    *run->scales = isfinite(total) ? sqrt(total / run->count) : NAN;
+    *run->scales = isfinite(total) ? sqrt(total / run->counted) : NAN;
     job.kernel = kernels->compress_signs;
     if (isfinite(total)) ds_parallel(run_spans, &job, span_count(run), threads);
     else memset(run->bits, 0, (run->count + 7) / 8);

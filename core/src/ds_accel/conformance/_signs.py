@@ -19,9 +19,10 @@ def _compress_lengths(device: torch.device, dtype: torch.dtype) -> None:
         guards, values, carried = Guards(device), torch.randn(length).to(dtype), torch.randn(length)
         error, scale = guards.around(carried, offset % 3), guards.around(torch.zeros(1))[0]
         bits = guards.around(torch.full(((length + 7) // 8,), 0xFF, dtype=torch.uint8))
-        COMPRESS_SIGNS.select(device, dtype)[1](guards.around(values, offset), error, bits, scale)
+        kernel, count = COMPRESS_SIGNS.select(device, dtype)[1], length - offset
+        kernel(guards.around(values, offset), error, count, bits, scale)
         total = values.double() + carried
-        exact = total.norm() / math.sqrt(length)
+        exact = total.norm() / math.sqrt(count)
         require(bits.tolist() == packed(total), f"wrong bits at length {length}")
         require_close(scale, exact, "the scale")
         require_close(error.cpu() + total.sign().float() * scale.cpu(), total, "the error")

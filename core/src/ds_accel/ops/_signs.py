@@ -3,8 +3,8 @@
 Their references are built on `packbits` and `unpackbits`, so a device needs no kernel for these.
 Kernels get contiguous, non-empty tensors on one device. Requests give the floats' dtype.
 
-- `compress_signs(values, error, bits, scale)` fills `bits` and the float32 scalar `scale`, and
-  updates `error`.
+- `compress_signs(values, error, count, bits, scale)` fills `bits` and the float32 scalar `scale`,
+  and updates `error`.
 - `average_signs(bits, weights, out)` fills `out` with the weighted sum of the rows' signs.
 """
 
@@ -29,22 +29,28 @@ from ds_accel.ops._layout import (
 
 
 @torch.no_grad()
-def compress_signs(values: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+def compress_signs(
+    values: Tensor, error: Tensor, count: int | None = None
+) -> tuple[Tensor, Tensor]:
     """The packed signs of `values + error`, and their scale: its norm over the root of its count.
 
     `error`, in float32, becomes what the scaled signs leave out. If the scale is not finite, it is
-    NaN and `error` is left alone. Both tensors are flat.
+    NaN and `error` is left alone. Both tensors are flat. Give `count` if some elements are
+    only zeros that hold a place.
     """
     _check_flat(values, "values")
     check_like(error, "error", values.shape, values.device, (torch.float32,))
     check_writable(error, "error")
     check_disjoint([(values, "values"), (error, "error")])
+    count = len(values) if count is None else count
+    if isinstance(count, bool) or not isinstance(count, int) or not 0 <= count <= len(values):
+        raise ValueError(f"count must be from 0 to {len(values)}, not {count!r}")
     bits = torch.empty((len(values) + 7) // 8, dtype=torch.uint8, device=values.device)
     scale = torch.zeros((), dtype=torch.float32, device=values.device)
     if len(values):
         kernel = COMPRESS_SIGNS.select(values.device, values.dtype)[1]
         with flat_views([values, error], read_only=[0]) as (source, residual):
-            kernel(source, residual, bits, scale)
+            kernel(source, residual, max(count, 1), bits, scale)
     return bits, scale
 
 
@@ -70,11 +76,13 @@ def _check_flat(tensor: Tensor, what: str) -> None:
     check_like(tensor, what, (tensor.numel(),), tensor.device, FLOATS)
 
 
-def _reference_compress(values: Tensor, error: Tensor, bits: Tensor, scale: Tensor) -> None:
+def _reference_compress(
+    values: Tensor, error: Tensor, count: int, bits: Tensor, scale: Tensor
+) -> None:
     total = error + values
     # Long float32 sums stall, so the norm is taken in pieces.
     norms = torch.stack([torch.linalg.vector_norm(piece) for piece in total.split(2**20)])
-    size = torch.linalg.vector_norm(norms) / math.sqrt(len(total))
+    size = torch.linalg.vector_norm(norms) / math.sqrt(count)
     scale.copy_(size.where(size.isfinite(), math.nan))
     bits.copy_(packbits(total))
     total.addcmul_(unpackbits(bits, len(total)), scale, value=-1)
@@ -88,7 +96,7 @@ def _reference_average(bits: Tensor, weights: Tensor, out: Tensor) -> None:
     out.copy_(total)
 
 
-COMPRESS_SIGNS: Op[Callable[[Tensor, Tensor, Tensor, Tensor], None]] = Op(
+COMPRESS_SIGNS: Op[Callable[[Tensor, Tensor, int, Tensor, Tensor], None]] = Op(
     "compress_signs", _reference_compress, tuned_reference=True
 )
 AVERAGE_SIGNS: Op[Callable[[Tensor, Tensor, Tensor], None]] = Op(

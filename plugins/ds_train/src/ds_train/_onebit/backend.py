@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_accel import ops
+from ds_train._onebit.idle import Idle
 from ds_train._process_group import ensure_process_group
 
 _SCALE_BYTES = 4
@@ -45,40 +46,45 @@ class CompressedBackend:
         What the estimate misses stays in the two error buffers and is added to later calls. A
         non-finite value on any rank makes the result NaN, and never enters a buffer.
         """
-        lengths = self._chunks(tensor.numel())
+        own_length = self._chunks(tensor.numel())[self.rank]
         worker_error = _leading(worker_error, tensor.numel(), "worker_error", tensor)
-        server_error = _leading(server_error, lengths[self.rank], "server_error", tensor)
+        server_error = _leading(server_error, own_length, "server_error", tensor)
         _check_apart(tensor, worker_error, server_error)
-        width = (lengths[0] + 7) // 8
         flat = tensor.detach().contiguous().view(-1)
-        bits, scale = ops.compress_signs(flat, worker_error)
-        if not width:
-            return tensor
+        if len(flat):
+            self._average(flat, worker_error, server_error, Idle())
+        return tensor if tensor.is_contiguous() else tensor.copy_(flat.view(tensor.shape))
 
-        outgoing = _messages(bits, scale, self.size, width)
+    def _average(
+        self, flat: Tensor, worker_error: Tensor, server_error: Tensor, idle: Idle
+    ) -> None:
+        lengths = self._chunks(len(flat))
+        width = (lengths[0] + 7) // 8
+        outgoing = _messages(*_compress(flat, worker_error, idle), self.size, width)
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
         mean = torch.empty_like(server_error)
         ops.average_signs(incoming[:, :width], _scales(incoming), mean)
 
-        outgoing = _messages(*ops.compress_signs(mean, server_error), 1, width)
+        own_idle = idle.within(sum(lengths[: self.rank]), len(mean))
+        outgoing = _messages(*_compress(mean, server_error, own_idle), 1, width)
         dist.all_gather(list(incoming), outgoing[0], self.group)
         self.bytes_sent += 2 * (self.size - 1) * (width + _SCALE_BYTES)
         scales = _scales(incoming)
         for rank, chunk in enumerate(flat.split(lengths)):
             ops.average_signs(incoming[rank : rank + 1, :width], scales[rank : rank + 1], chunk)
-        return tensor if tensor.is_contiguous() else tensor.copy_(flat.view(tensor.shape))
+        idle.clear(flat)
 
     def _chunks(self, count: int) -> list[int]:
         """How many elements each rank averages. Chunks start on whole bytes."""
         full = -(-count // (8 * self.size)) * 8
         return [max(0, min(full, count - rank * full)) for rank in range(self.size)]
 
-    def exact_mean(self, flat: Tensor) -> None:
+    def _exact_mean(self, flat: Tensor) -> None:
         dist.all_reduce(flat.div_(self.size), group=self.group)  # a sum could overflow
         self.bytes_sent += 2 * (self.size - 1) * flat.nbytes // self.size
 
-    def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
+    def _gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
         """Each rank's message. All must be of one length."""
         mine = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
         everyone = mine.new_empty(self.size, len(message))
@@ -86,7 +92,7 @@ class CompressedBackend:
         self.bytes_sent += (self.size - 1) * len(message)
         return list(map(bytes, everyone.tolist()))
 
-    def gather_objects(self, message: object) -> list[Any]:
+    def _gather_objects(self, message: object) -> list[Any]:
         everyone: list[Any] = [None] * self.size
         dist.all_gather_object(everyone, message, self.group)
         self.bytes_sent += (self.size - 1) * max(len(pickle.dumps(each)) for each in everyone)
@@ -111,6 +117,11 @@ def _check_apart(tensor: Tensor, worker_error: Tensor, server_error: Tensor) -> 
     )
     if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
         raise ValueError("the tensor and its two error buffers must not share memory")
+
+
+def _compress(values: Tensor, error: Tensor, idle: Idle) -> tuple[Tensor, Tensor]:
+    idle.clear(values, error)
+    return ops.compress_signs(values, error, len(values) - idle.total())
 
 
 def _messages(bits: Tensor, scale: Tensor, count: int, width: int) -> Tensor:

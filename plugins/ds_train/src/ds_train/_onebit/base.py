@@ -16,6 +16,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from ds_accel import DsAccelError
 from ds_train._onebit import checks, state_dicts, waking
 from ds_train._onebit.backend import CompressedBackend
+from ds_train._onebit.idle import Idle
 from ds_train._onebit.slot import Slot
 from ds_train._process_group import require_agreement
 
@@ -45,6 +46,7 @@ class CompressedOptimizer(Optimizer):
         self._steps = 0
         self._slots: dict[int, Slot] = {}
         self._errors: tuple[Tensor, Tensor] | None = None
+        self._adopted: list[Tensor] = []
         self._ddp_ruled_out = False
         super().__init__(params, defaults)
         self._backend = CompressedBackend(group)
@@ -111,16 +113,23 @@ class CompressedOptimizer(Optimizer):
 
     def _exchange(self, slots: list[Slot]) -> None:
         """Average these slots' `work`, compressed."""
-        self._silence_others(slots)
+        active, spans, dormant, start = set(slots), [], [], 0
+        for slot in self._slots.values():
+            if slot not in active:
+                spans.append(range(start, start + slot.work.numel()))
+            elif len(slot.dormant):
+                dormant.append(slot.dormant + start)
+            start += slot.work.numel()
         self._errors = self._errors or self._backend.error_buffers(self._flat)
-        self._backend.compressed_allreduce(self._flat, *self._errors)
-        for slot in slots:
-            slot.silence_dormant()
+        idle = Idle(spans, torch.cat(dormant) if dormant else None)
+        if len(self._flat):
+            self._backend._average(self._flat, *self._errors, idle)
 
     # The shared step
 
     def _step(self) -> None:
         params = self._params()
+        checks.refuse_swapped(params, self._adopted)
         for group in self.param_groups:
             checks.check_group(group)
         exact = self._is_exact(self._steps + 1)
@@ -146,10 +155,11 @@ class CompressedOptimizer(Optimizer):
 
     def _average_exactly(self, slots: list[Slot], factor: float) -> None:
         self.synchronize()
-        self._silence_others(slots)
+        for slot in set(self._slots.values()) - set(slots):
+            slot.work.zero_()
         for slot in slots:
             slot.load_gradient(factor)
-        self._backend.exact_mean(self._flat)
+        self._backend._exact_mean(self._flat)
         if self.max_grad_norm:
             self._flat.mul_(self._clipping(_norm([slot.work for slot in slots])))
         for slot in slots:
@@ -171,7 +181,7 @@ class CompressedOptimizer(Optimizer):
             norm = math.inf
         flags = sum(1 << index for index in mine).to_bytes(len(params) // 8 + 1, "little")
         header = _HEADER.pack(max(norm, _SPARSE), self._steps % 2**32, wakes)
-        messages = self._backend.gather_bytes(header + flags, params[0].device)
+        messages = self._backend._gather_bytes(header + flags, params[0].device)
         norms, steps, wakings = zip(*map(_HEADER.unpack_from, messages), strict=True)
         if any(norm < 0 for norm in norms):
             raise TypeError("a gradient is sparse; 1-bit optimizers need dense ones")
@@ -207,10 +217,6 @@ class CompressedOptimizer(Optimizer):
         for index, slot in self._slots.items():
             slot.group = owners[index]
 
-    def _silence_others(self, slots: list[Slot]) -> None:
-        for slot in set(self._slots.values()) - set(slots):
-            slot.work.zero_()
-
     def _clipping(self, norm: float) -> float:
         return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
 
@@ -227,6 +233,7 @@ class CompressedOptimizer(Optimizer):
             staged = param.detach().contiguous()
             dist.broadcast(staged, group=group, group_src=0)
             param.detach().copy_(staged)
+        self._adopted += params
 
 
 def _norm(tensors: list[Tensor]) -> float:

@@ -65,6 +65,12 @@ def refuse_partitioning() -> None:
         frame = frame.f_back
 
 
+def refuse_swapped(params: Sequence[Tensor], adopted: Sequence[Tensor]) -> None:
+    """DeepSpeed's ZeRO puts each rank's own shard in place of the parameters."""
+    if list(map(id, params)) != list(map(id, adopted)):
+        raise DsAccelError(f"the optimizer's parameters have been replaced; {_SHARDED}")
+
+
 def refuse_ddp(params: Sequence[Tensor]) -> None:
     """DDP leaves no mark on parameters, so this searches the heap. Call it sparingly."""
     ours = set(params)

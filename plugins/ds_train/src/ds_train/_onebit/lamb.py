@@ -60,15 +60,17 @@ class OneBitLamb(OneBitAdam):
         weight, state = slot.weight(), slot.state
         _load_update(slot, weight)
         ratio, beta = _trust_ratio(slot, weight), slot.group["coeff_beta"]
-        share = (1 - beta) / (1 - beta ** state["variance_step"])  # an unbiased running mean
+        share = (1 - beta) / (1 - beta ** state["step"])  # an unbiased running mean
         state["trust_ratio"] = state.get("trust_ratio", ratio).lerp(ratio, share)
         _move(slot, weight, ratio)
 
     def _follow_momentum(self, slot: Slot) -> None:
-        group, state, weight = slot.group, slot.state, slot.weight()
-        if not weight.numel():
+        group, state = slot.group, slot.state
+        if state["step"] <= self.freeze_step or "trust_ratio" not in state or not slot.work.numel():
+            slot.momentum.copy_(slot.work)  # a late starter finds its ratio over as many steps
+            self._exact_step(slot)
             return
-        factor = _drift(slot)
+        factor, weight = _drift(slot), slot.weight()
         _load_update(slot, weight)
         if group["weight_decay"]:  # the variance has no say in the decay's share of the update
             adam_norm = vector_norm(slot.momentum) * slot.unbias(0, state["step"])
@@ -77,8 +79,6 @@ class OneBitLamb(OneBitAdam):
         last, leeway = state.get("factor", torch.ones_like(factor)), group["factor_threshold"]
         factor = factor.clamp(group["factor_min"], group["factor_max"])
         state["factor"] = factor.clamp(last * (1 - leeway), last * (1 + leeway))
-        if "trust_ratio" not in state:  # its first gradient came after the warm-up
-            state["trust_ratio"] = _trust_ratio(slot, weight)
         _move(slot, weight, state["trust_ratio"] * state["factor"])
 
 
@@ -89,9 +89,7 @@ def _drift(slot: Slot) -> Tensor:
     """
     state, (beta1, beta2) = slot.state, slot.group["betas"]
     if "fresh_variance" not in state:
-        state["fresh_variance"] = torch.full_like(
-            slot.work, 1 / slot.unbias(1, state["step"] - 1 or 1)
-        )
+        state["fresh_variance"] = torch.full_like(slot.work, 1 / slot.unbias(1, state["step"] - 1))
         state["fresh_variance"].view(-1).index_fill_(0, slot.dormant, math.inf)
     # (1 - beta1) times the gradient that would have made this change
     implied = torch.sub(slot.work, slot.momentum, alpha=beta1, out=slot.momentum)

@@ -80,10 +80,6 @@ class Slot:
         """By the scaled gradient in `work`."""
         self.momentum.lerp_(self.work, 1 - self.group["betas"][0])
 
-    def silence_dormant(self) -> None:
-        if len(self.dormant):
-            self.work.view(-1).index_fill_(0, self.dormant, 0)
-
     def update_moments(self) -> None:
         """Adam's, from the exact gradient in `work`."""
         beta2 = self.group["betas"][1]

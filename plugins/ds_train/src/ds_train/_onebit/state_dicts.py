@@ -24,6 +24,7 @@ def describe(optimizer: CompressedOptimizer) -> dict[str, Any]:
     return {
         "kind": optimizer._KIND,
         "step": optimizer._steps,
+        "schedule": _schedule(optimizer),
         "rank": backend.rank,
         "world_size": backend.size,
         **dict(zip(ERRORS, optimizer._errors or (), strict=False)),
@@ -36,7 +37,7 @@ def load(
     """Bad state raises before anything changes."""
     own, backend, params = saved.get(KEY, {}), optimizer._backend, optimizer._params()
     if own.get("kind") != optimizer._KIND:
-        theirs = own.get("kind", "another optimizer")
+        theirs = own.get("kind", f"an optimizer with no {KEY!r} entry")
         raise ValueError(f"the state is that of {theirs}, not of {optimizer._KIND}")
     sizes = [
         [len(g["params"]) for g in each] for each in (saved["param_groups"], optimizer.param_groups)
@@ -63,12 +64,20 @@ def load(
     if errors and [e.shape for e in errors] != [(count,), (backend._chunks(count)[backend.rank],)]:
         raise ValueError("the state's error buffers do not fit its parameters")
 
+    if own["schedule"] != (schedule := _schedule(optimizer)):
+        message = f"the state was saved under {own['schedule']}, and goes on under {schedule}"
+        warnings.warn(message, stacklevel=4)
+
     load_groups({"state": {}, "param_groups": saved["param_groups"]})
     optimizer.state.update({params[index]: state for index, state in states.items()})
     optimizer._steps, optimizer._slots = own["step"], {}
     optimizer._lay_out(list(states))
     copies = [_copy_for(params[0], error) for error in errors]
     optimizer._errors = (copies[0], copies[1]) if copies else None
+
+
+def _schedule(optimizer: CompressedOptimizer) -> dict[str, int]:
+    return {name: getattr(optimizer, name) for name in optimizer._SCHEDULE}
 
 
 def _placed(state: dict[str, Any], param: Tensor, index: int) -> dict[str, Any]:

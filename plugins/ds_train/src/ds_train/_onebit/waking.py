@@ -1,13 +1,15 @@
 """Elements that get their first gradient while the variance is frozen, such as a rare token's.
 
-They have no variance, and so would never train. The ranks tell each other where they are, as runs
-of positions, and give them the mean square of those first gradients.
+They have no variance, and so would never train. The ranks tell each other where they are, in a
+deflated bitmap, and give them the mean square of those first gradients.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +27,11 @@ def wake(slots: Mapping[int, Slot], factor: float, backend: CompressedBackend) -
         gradients = _first_gradients(slot)
         if gradients.any():
             square = float((gradients[gradients != 0].float() * factor).square().mean())
-            mine[index] = square, _runs(slot.dormant[gradients != 0])
-    everyone = backend.gather_objects(mine)
+            mine[index] = (
+                square,
+                zlib.compress(np.packbits((gradients != 0).cpu().numpy()).tobytes()),
+            )
+    everyone = backend._gather_objects(mine)
     for index, slot in slots.items():
         reports = [theirs[index] for theirs in everyone if index in theirs]
         if not reports:
@@ -35,25 +40,17 @@ def wake(slots: Mapping[int, Slot], factor: float, backend: CompressedBackend) -
         state["variance_step"] = max(state["variance_step"], 1)
         square = sum(square for square, _ in reports) / len(reports)
         variance = max(square / slot.unbias(1, state["variance_step"]), 1e-37)
-        edges = torch.zeros(slot.param.numel() + 1, dtype=torch.int32, device="cpu")
-        for _, runs in reports:
-            starts, ends = torch.tensor(runs, device="cpu")
-            edges[starts] += 1
-            edges[ends] -= 1
-        woken = (edges[:-1].cumsum_(0) > 0).view(slot.param.shape).to(slot.param.device)
-        state["exp_avg_sq"].masked_fill_(woken, variance)
+        bitmaps = [np.frombuffer(zlib.decompress(bitmap), np.uint8) for _, bitmap in reports]
+        chosen = np.unpackbits(np.bitwise_or.reduce(bitmaps), count=len(slot.dormant))
+        woken = slot.dormant[torch.from_numpy(chosen).to(slot.param.device, torch.bool)]
+        state["exp_avg_sq"].view(-1).index_fill_(0, woken, variance)
         if "fresh_variance" in state:
-            state["fresh_variance"].masked_fill_(woken, 1 / slot.unbias(1, state["step"]))
+            state["fresh_variance"].view(-1).index_fill_(
+                0, woken, 1 / slot.unbias(1, state["step"])
+            )
         slot.variance_changed()
 
 
 def _first_gradients(slot: Slot) -> Tensor:
     grad = slot.param.grad
     return slot.dormant[:0] if grad is None else grad.reshape(-1)[slot.dormant]
-
-
-def _runs(positions: Tensor) -> list[list[int]]:
-    """The starts and the ends of the runs of consecutive numbers."""
-    gaps = positions.diff() != 1
-    starts = [int(positions[0]), *positions[1:][gaps].tolist()]
-    return [starts, [*(positions[:-1][gaps] + 1).tolist(), int(positions[-1]) + 1]]

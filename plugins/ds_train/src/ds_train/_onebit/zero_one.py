@@ -53,8 +53,25 @@ class ZeroOneAdam(CompressedOptimizer):
     @torch.no_grad()
     def synchronize(self) -> None:
         """Replace each rank's local steps with their compressed mean, if there have been any."""
-        slots = [slot for slot in self._slots.values() if slot.state.get("local_steps")]
-        if not slots:
+        for slot in self._apart():
+            _notice_writes(slot)
+        self._rejoin()
+
+    def _apart(self) -> list[Slot]:
+        return [slot for slot in self._slots.values() if slot.state.get("local_steps")]
+
+    def _rejoin(self) -> None:
+        if not (slots := self._apart()):
+            return
+        written = bytes(slot.state.pop("written", False) for slot in slots)
+        everyone = self._backend._gather_bytes(written, slots[0].param.device)
+        for slot, *anywhere in zip(slots, *everyone, strict=True):
+            if any(anywhere):  # one bit could not carry what the user has written
+                self._backend._exact_mean(slot.momentum)
+                self._backend._exact_mean(slot.work.copy_(slot.weight()))
+                slot.publish(slot.weight().copy_(slot.work))
+                slot.state["local_steps"] = 0
+        if not (slots := self._apart()):
             return
         for slot in slots:  # as a mean momentum, so that groups with unlike rates share a scale
             torch.div(slot.state["travel"], slot.state["lr_sum"] or 1, out=slot.work)
@@ -83,10 +100,12 @@ class ZeroOneAdam(CompressedOptimizer):
             self.synchronize()
             super()._compressed_step(slots, factor)
             return
+        for slot in self._apart():
+            _notice_writes(slot)
         for slot in slots:
             _step_alone(slot, factor)
         if max(slot.state["local_steps"] for slot in slots) >= interval:
-            self.synchronize()
+            self._rejoin()
 
     def _share_gradients(self, slots: list[Slot], factor: float) -> None:
         self.synchronize()
@@ -96,6 +115,14 @@ class ZeroOneAdam(CompressedOptimizer):
         for slot in slots:
             slot.advance_momentum()
             slot.descend()
+
+
+def _notice_writes(slot: Slot) -> None:
+    state, weight = slot.state, slot.weight()
+    if not torch.equal(weight, torch.sub(state["anchor"], state["travel"], out=slot.work)):
+        state["anchor"].copy_(weight)
+        state["travel"].zero_()
+        state["written"] = True
 
 
 def _step_alone(slot: Slot, factor: float) -> None:
