@@ -70,7 +70,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # Enough for every element that a thread reads. AMD has twice the threads in a block.
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
-    needed |= {"attend": 4, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
+    needed |= {"attend": 2, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

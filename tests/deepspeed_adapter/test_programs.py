@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +11,13 @@ from support.under_deepspeed import BIN, PROGRAMS, SWITCHED_ON, free_port
 
 
 def torchrun(program, *arguments, **env):
+    port = free_port()
     launch = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    return run([*launch, f"--master-port={free_port()}", PROGRAMS / program, *arguments], **env)
+    try:
+        return run([*launch, f"--master-port={port}", PROGRAMS / program, *arguments], **env)
+    finally:
+        for leftover in Path("/dev/shm").glob(f"deepspeed_*_{port}_*"):  # stock DeepSpeed's
+            leftover.unlink()
 
 
 def report_in(folder, ours=True):
@@ -53,18 +58,20 @@ def test_ds_report():
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "stages", [["0", "1", "2", "3"], pytest.param(["2offload", "3offload"], marks=pytest.mark.soak)]
+    ("stages", "flags"),
+    [
+        (["0", "1", "2", "3"], ["--uncompiled"]),
+        pytest.param(["0", "1", "2", "3", "2offload", "3offload"], [], marks=pytest.mark.soak),
+    ],
 )
-def test_checkpoints_move_both_ways_with_stock_deepspeed(tmp_path, stages):
-    require_programs("g++")
-    compiler = tmp_path / "g++"  # stock DeepSpeed compiles its Adam, which is quicker unoptimised
-    compiler.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0 -g0\n')
-    compiler.chmod(0o755)
-    stock = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "CXX": str(compiler)}
-    stock["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "builds")
-    for name, other, env in [("ours", None, SWITCHED_ON), ("stock", "ours", stock)]:
-        resume = ["--resume", tmp_path / other] if other else []
-        torchrun("train.py", tmp_path / name, *resume, "--without-shm", "--stages", *stages, **env)
+def test_checkpoints_move_both_ways_with_stock_deepspeed(tmp_path, stages, flags):
+    """Stock DeepSpeed takes minutes to build its kernels, so only the soak has those too."""
+    if not flags:
+        require_programs("g++")
+    torchrun("train.py", tmp_path / "ours", "--stages", *stages, **SWITCHED_ON)
+    stock = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "LOCAL_SIZE": "2"}
+    resume = ["--resume", tmp_path / "ours", "--stages", *stages]
+    torchrun("train.py", tmp_path / "stock", *flags, *resume, **stock)
     resume = ["--resume", tmp_path / "stock", "--stages", *stages]
     torchrun("train.py", tmp_path / "back", *resume, **SWITCHED_ON)
 

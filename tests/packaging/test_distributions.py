@@ -82,7 +82,9 @@ def test_the_core_alone_then_the_main_job_from_wheels(dist, tmp_path):
     assert losses == pytest.approx(json.loads(plain.stdout)["held_out_loss"], abs=1e-3)
 
 
-def test_installing_from_a_git_url(tmp_path):
+def test_installing_from_a_git_url(tmp_path, monkeypatch):
+    (tmp_path / "cc.sh").write_text('exec cc "$@" -O1')  # the other tests build it in full
+    monkeypatch.setenv("CC", f"sh {tmp_path / 'cc.sh'}")
     repository, parts = tmp_path / "repository", ["core", "plugins/ds_cpu"]
     for part in parts:
         shutil.copytree(

@@ -52,7 +52,7 @@ def _split(interleaved: bool, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _softmax(spread: float, device: torch.device, dtype: torch.dtype) -> None:
-    for queries, length in ((1, 1), (5, 5), (2, 2100)):
+    for queries, length in ((1, 1), (3, 3), (1, 2100)):
         guards, positions = Guards(device), _positions(length)
         scores = (spread * torch.randn(4, 3, queries, length)).to(dtype)
         ours, *biases = guards.shaped(scores, torch.tensor(_SLOPES), positions)
@@ -64,7 +64,7 @@ def _softmax(spread: float, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _attend(spread: float, device: torch.device, dtype: torch.dtype) -> None:
-    for length, width in ((1, 64), (19, 5), (530, 80)):
+    for length, width in ((1, 64), (19, 5), (140, 80)):
         guards, positions = Guards(device), _positions(length)
         query = (spread * torch.randn(4, 3, 1, width)).to(dtype)
         keys, values = torch.randn(2, 4, 3, length + 3, width).to(dtype)

@@ -8,6 +8,7 @@ from ds_cuda._kernels import attention, rowwise
 from ds_cuda._launch import DTYPE_CODES, on_device, stored
 
 BLOCK = 1024
+ATTEND_WARPS = 8
 _CACHE_BLOCK = 4096  # elements of the keys that `attend` reads at a time
 
 
@@ -95,6 +96,7 @@ def attend(
             DTYPE=DTYPE_CODES[query.dtype],
             KEYS=at_a_time,
             WIDTH=padded,
+            num_warps=ATTEND_WARPS,
         )
 
 
