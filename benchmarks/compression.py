@@ -10,8 +10,17 @@ from harness import race
 COUNT = 2**24
 
 
-def in_torch(values: torch.Tensor, error: torch.Tensor, scratch: torch.Tensor) -> None:
-    """In place wherever torch allows it."""
+def by_the_reference(values: torch.Tensor, error: torch.Tensor) -> None:
+    with (
+        ops.pin("compress_signs", "reference"),
+        ops.pin("packbits", "reference"),
+        ops.pin("unpackbits", "reference"),
+    ):
+        ops.compress_signs(values, error)
+
+
+def in_place(values: torch.Tensor, error: torch.Tensor, scratch: torch.Tensor) -> None:
+    """In place wherever torch allows it, and with no guard against non-finite values."""
     error.add_(values)
     scale = torch.linalg.vector_norm(error) / COUNT**0.5
     signs = error >= 0
@@ -26,11 +35,13 @@ def main() -> None:
         torch.set_num_threads(threads)
         contenders = {
             "ds-accel": lambda: ops.compress_signs(values, ours),
-            "torch": lambda: in_torch(values, theirs, scratch),
+            "torch": lambda: by_the_reference(values, theirs),
+            "tuned torch": lambda: in_place(values, theirs, scratch),
         }
         times = race(contenders, rounds=21)
-        cells = "  ".join(f"{who} {seconds * 1e3:.1f} ms" for who, seconds in times.items())
-        print(f"{threads} threads: {cells}  ratio {times['torch'] / times['ds-accel']:.2f}x")
+        for who, seconds in times.items():
+            ratio = seconds / times["ds-accel"]
+            print(f"{threads} threads: {who:<12}{seconds * 1e3:6.1f} ms  {ratio:.1f}x")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """CPUAdam on a device whose copies really happen later."""
 
+import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -38,7 +40,7 @@ class SlowCopies(TorchFunctionMode):
         return args[0]
 
 
-def train_on(device, dtype, clip=None):
+def train_on(device, dtype, clip=None, until_stepped=False):
     """Gradients are written late and weights are read at once, both on the compute stream."""
     params, seen, expected = make_params(SHAPES, dtype), [], []
     twins = [param.detach().clone().requires_grad_() for param in params]
@@ -51,12 +53,14 @@ def train_on(device, dtype, clip=None):
         theirs.step()
         expected.append(snapshot(theirs)[0])
         grads = [twin.grad for twin in twins]
-        device.module.launch(lambda: time.sleep(0.02))
+        stepped = threading.Event()
+        device.module.launch(partial(stepped.wait, 1 if until_stepped else 0.02))
         device.module.launch(lambda g=grads: torch._foreach_copy_([p.grad for p in params], g))
         if clip:
             device.synchronize()  # the simulation computes norms on the host
         with copies:
             ours.step()
+        stepped.set()
         device.module.launch(lambda: seen.append([param.detach().clone() for param in params]))
     waits = device.module.host_waits, device.module.stream_waits
     device.synchronize()
@@ -75,7 +79,7 @@ def test_no_stale_read_and_bounded_memory_in_flight(native_kernel, dtype, clip):
 
 def test_without_the_waits_the_simulation_does_go_wrong():
     with simulated_accelerator(resolves_data_dependency=True) as device:  # a false claim
-        actual, expected, _, _ = train_on(device, torch.float32)
+        actual, expected, _, _ = train_on(device, torch.float32, until_stepped=True)
     assert not torch.equal(actual[0][0][1], expected[0][0][1])
 
 
