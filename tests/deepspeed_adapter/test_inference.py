@@ -45,7 +45,7 @@ def generate(rank):
     config = LlamaConfig(**shape, num_attention_heads=4, initializer_range=0.2, eos_token_id=None)
     prompt, results = torch.tensor([[5, 9, 33, 2, 17]]), []
     for dtype in DTYPES:
-        torch.manual_seed(0)
+        torch.manual_seed(29)  # no near tie, which rounding on another processor could flip
         model = LlamaForCausalLM(config).to(dtype).eval()
         expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
         engine = deepspeed.init_inference(model, tensor_parallel={"tp_size": 2}, dtype=dtype)

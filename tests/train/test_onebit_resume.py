@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import ds_train
-from support.processes import run_cli
+from support.processes import ROOT, run_cli
 from support.ranks import run_ranks
 
+FROZEN = ROOT / "tests/fixtures/checkpoint-format-1-compressed"
 SETTINGS = {
     "OneBitAdam": {"freeze_step": 3},
     "OneBitLamb": {"freeze_step": 3},
@@ -128,3 +129,15 @@ def test_each_ends_within_three_percent_of_its_counterpart(plain, compressed):
         return json.loads(done.stdout)["held_out_loss"]["300"]
 
     assert max(map(final_loss, compressed)) < 1.03 * final_loss(plain)
+
+
+def go_on_from_the_frozen_checkpoint(rank):
+    model, optimizer = start("ZeroOneAdam", torch.float32, seed=1)
+    expected = ds_train.load_checkpoint(FROZEN, model, optimizer)["weights at step 12"]
+    train(model, optimizer, range(8, 12))
+    optimizer.synchronize()
+    return train(model, optimizer, []) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_checkpoint_of_format_1_still_resumes():
+    assert all(run_ranks(go_on_from_the_frozen_checkpoint, 2))
