@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 
 from ds_accel._selection import get_accelerator
 
-__all__ = ["ReduceOp", "inference_all_reduce", "init_process_group"]
+__all__ = ["ReduceOp", "ensure_process_group", "inference_all_reduce", "init_process_group"]
 
 _world = dist.distributed_c10d._world
 
@@ -28,6 +29,18 @@ def init_process_group(backend: str | None = None, **options: Any) -> None:
     if not launched and not options.keys() & {"store", "init_method", "rank", "world_size"}:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     dist.init_process_group(backend or accelerator.communication_backend_name(), **options)
+
+
+def ensure_process_group() -> None:
+    """Start the default group unless the program has, and in that case end it at exit."""
+    if not dist.is_initialized():
+        init_process_group()
+        atexit.register(_end_process_group)
+
+
+def _end_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def inference_all_reduce(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ds_accel._dispatch import Op
-from ds_accel.ops._layout import check_plain
+from ds_accel.ops._layout import check_plain, contiguous_values
 
 BitsKernel = Callable[[Tensor, Tensor], None]
 
@@ -52,9 +52,7 @@ def _check_float(dtype: torch.dtype) -> None:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    if tensor._is_zerotensor():
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.detach().resolve_neg().contiguous().view(-1)
+    return contiguous_values(tensor).view(-1)
 
 
 def _bit_values(device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ds_accel.ops._layout import FLOATS, check_like, check_plain
+from ds_accel.ops._layout import FLOATS, check_like, check_plain, contiguous_values
 
 Kernel = Callable[..., None]
 
@@ -31,9 +31,7 @@ def operand(
     check_like(tensor, what, tuple(shape), like.device, dtypes or (like.dtype,))
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{what} requires a gradient, which this op lacks; use torch.no_grad()")
-    if tensor._is_zerotensor():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.detach().resolve_neg().contiguous()
+    return contiguous_values(tensor)
 
 
 def rows(tensor: Tensor) -> Tensor:

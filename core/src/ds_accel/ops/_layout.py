@@ -119,6 +119,13 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def contiguous_values(tensor: Tensor) -> Tensor:
+    """A tensor whose raw memory holds these values in row-major order, copied only if need be."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().resolve_neg().contiguous()
+
+
 def lies_like(tensor: Tensor, model: Tensor) -> bool:
     """Whether raw memory holds this tensor's values in the order of the dense `model`."""
     if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,9 +64,7 @@ def plan(
     model: Any, everything: Share, dtype: torch.dtype, group: dist.ProcessGroup | None
 ) -> Share:
     """This rank's share, once all ranks are known to hold the same model."""
-    if not dist.is_initialized():
-        distributed.init_process_group()
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    distributed.ensure_process_group()
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")

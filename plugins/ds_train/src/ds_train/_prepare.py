@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ds_accel
+from ds_accel.distributed import ensure_process_group
 from ds_accel.optim import FusedAdam, FusedAdamW
 from ds_train import _placement, _units
 from ds_train._offload import CPUAdam
-from ds_train._process_group import ensure_process_group, require_agreement
+from ds_train._process_group import require_agreement
 
 _PREPARED = "_ds_train_stage"
 

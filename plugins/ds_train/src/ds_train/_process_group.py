@@ -1,20 +1,11 @@
-"""Starting the process group, and checking that its ranks were told the same."""
+"""Checking that the ranks of a process group were told the same."""
 
 from __future__ import annotations
 
-import atexit
 from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-
-from ds_accel import distributed
-
-
-def ensure_process_group() -> None:
-    if not dist.is_initialized():
-        distributed.init_process_group()
-        atexit.register(_end_process_group)
 
 
 def require_agreement(facts: Sequence[str], group: dist.ProcessGroup | None = None) -> None:
@@ -25,8 +16,3 @@ def require_agreement(facts: Sequence[str], group: dist.ProcessGroup | None = No
         for first, other in zip(everyone[0], theirs, strict=False):
             if first != other:
                 raise ValueError(f"ranks disagree: rank 0 has {first}, but rank {rank} has {other}")
-
-
-def _end_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

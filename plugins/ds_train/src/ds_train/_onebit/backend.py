@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_accel import ops
+from ds_accel.distributed import ensure_process_group
 from ds_train._onebit.idle import Idle
-from ds_train._process_group import ensure_process_group
 
 _SCALE_BYTES = 4
 
