@@ -1,8 +1,14 @@
+import errno
 import json
+import os
+import subprocess
+import sys
 
 import pytest
+import torch
 
-from ds_accel._cli import main
+from ds_accel import DsAccelError
+from ds_accel._cli import failures, main
 from ds_cpu._library import best_variant
 
 
@@ -68,3 +74,66 @@ def test_plugins_add_commands(hostile, capsys):
     assert "failed to load" in capsys.readouterr().err
     assert main([]) == 2
     assert "100% broken" in capsys.readouterr().out
+
+
+def raising(error, cause=None):
+    def command(arguments):
+        raise error from cause
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (lambda _: bytearray(2**60), "out of memory"),
+        (lambda _: torch.empty(2**48), "out of memory: could not allocate 1,024.0 TiB"),
+        (raising(OSError(errno.ENOMEM, "no")), "out of memory"),
+        (
+            raising(torch.OutOfMemoryError("Tried to allocate 2.50 GiB. GPU 0 has 1.00 GiB")),
+            "out of memory: could not allocate 2.50 GiB",
+        ),
+        (raising(DsAccelError("cannot load"), MemoryError()), "cannot load (out of memory)"),
+    ],
+)
+def test_lack_of_memory_is_one_line(command, message, monkeypatch, capsys):
+    monkeypatch.setattr("ds_accel._cli.plugins.main", command)
+    assert main(["plugins"]) == 1
+    assert capsys.readouterr().err == f"ds-accel plugins: {message}\n"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("shapes differ"),
+        OSError(errno.EIO, "bad disk"),
+        torch.distributed.DistBackendError("ds_shm: timed out after 5 s waiting for rank 1"),
+    ],
+)
+def test_other_errors_keep_their_traceback(error, monkeypatch, tmp_path):
+    monkeypatch.setenv(failures.JOURNAL_VARIABLE, str(tmp_path / "gone"))
+    monkeypatch.setattr("ds_accel._cli.plugins.main", raising(error))
+    with pytest.raises(type(error)):
+        main(["plugins"])
+
+
+def test_a_deserted_rank_speaks_if_the_launcher_does_not_end_it(monkeypatch, capsys, tmp_path):
+    error = torch.distributed.DistBackendError("ds_shm: rank 1 died or exited")
+    monkeypatch.setenv(failures.JOURNAL_VARIABLE, str(tmp_path / "gone"))
+    monkeypatch.setattr(failures, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr("ds_accel._cli.plugins.main", raising(error))
+    assert main(["plugins"]) == 1
+    assert capsys.readouterr().err == f"ds-accel plugins: another rank left early: {error}\n"
+
+
+def test_buffered_output_to_a_closed_pipe_gives_141():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "ds_accel", "plugins"],
+        env={**os.environ, "PYTHONUNBUFFERED": ""},
+        stdout=writer,
+        stderr=subprocess.PIPE,
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

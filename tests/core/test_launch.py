@@ -1,11 +1,16 @@
+import contextlib
 import json
 import os
+import select
+import signal
+import subprocess
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ds_accel._cli import lifeline, rank
 from ds_accel._cli.cores import read_nodes, share_out
 from support.processes import run, run_cli
 
@@ -38,11 +43,133 @@ def test_two_ranks(tmp_path, launcher, monkeypatch):
         assert 1 <= first["threads"] <= len(first["cpus"])
 
 
-def test_a_failing_rank_is_named_and_its_status_passed_on(tmp_path):
-    (tmp_path / "fail.py").write_text("import os; raise SystemExit(7 * int(os.environ['RANK']))")
-    done = run_cli("launch", "-n", 2, tmp_path / "fail.py", check=False, DS_ACCEL_DEVICE="cpu")
-    assert done.returncode == 7
-    assert done.stderr.endswith("rank 1 ended with status 7\n")
+@contextlib.contextmanager
+def launched(*arguments, **env):
+    with subprocess.Popen(
+        [sys.executable, "-m", "ds_accel", "launch", "-n", "2", *map(str, arguments)],
+        env={**os.environ, "DS_ACCEL_DEVICE": "cpu", **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+def said(job):
+    return [line for line in job.stderr.read().splitlines() if "must share" not in line]
+
+
+def ends_within(pid, seconds):
+    """Ends the process itself if not."""
+    try:
+        handle = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    ended = bool(select.select([handle], [], [], seconds)[0])
+    if not ended:
+        signal.pidfd_send_signal(handle, signal.SIGKILL)
+    os.close(handle)
+    return ended
+
+
+LEAVES = """
+import os, sys, time, torch.distributed as dist
+dist.init_process_group(sys.argv[1])
+dist.barrier()
+if dist.get_rank() == 1:
+    if sys.argv[1] == "ds_shm":
+        os.kill(os.getpid(), 9)
+    dist.destroy_process_group()
+    time.sleep(1)  # so that rank 0 fails first
+    raise SystemExit(7)
+dist.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "status", "ending"),
+    [
+        ("gloo", 7, "status 7"),
+        ("ds_shm", 137, "SIGKILL; the kernel's out-of-memory killer ends processes that way"),
+    ],
+)
+def test_only_the_rank_that_failed_is_heard_of(tmp_path, backend, status, ending):
+    (tmp_path / "leaves.py").write_text(f"import ds_accel; ds_accel.get_accelerator(){LEAVES}")
+    with launched(tmp_path / "leaves.py", backend) as job:
+        assert said(job) == [f"ds-accel launch: rank 1 ended with {ending}"]
+        assert job.wait() == status
+
+
+def test_an_error_that_ranks_share_is_printed_once_for_each_start(site):
+    source = """
+        import os, signal, ds_accel
+        def fail(arguments):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            start, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]
+            if start != "2" or rank == "1":
+                raise ds_accel.DsAccelError("mine" if start == "2" else "ours")
+        @hookimpl
+        def ds_commands():
+            return [Command(name="fail", help="fails", load=lambda: fail)]
+    """
+    site.install("failing", source)
+    with launched("--max-restarts", 2, "-m", "ds_accel", "fail", PYTHONPATH=str(site.path)) as job:
+        assert said(job) == [
+            *["ds-accel fail: ours"] * 2,
+            "ds-accel fail: mine",
+            "ds-accel launch: rank 1 ended with status 1",
+        ]
+
+
+@pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
+def test_ctrl_c_and_a_closed_pipe_end_the_job_in_silence(tmp_path, how, status):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    (tmp_path / "talk.py").write_text(
+        "import os, sys, time\n"
+        "facts = [os.environ['RANK'], sys.modules['sitecustomize'].MARK, os.getenv('PYTHONPATH')]\n"
+        "while True: sys.stdout.write(' '.join(facts) + '\\n'); time.sleep(0.05)"
+    )
+    with launched(tmp_path / "talk.py", PYTHONPATH=str(tmp_path)) as job:
+        lines = set()
+        while len(lines) < 2 and "" not in lines:
+            lines.add(job.stdout.readline())
+        assert lines == {f"{rank} theirs {tmp_path}\n" for rank in range(2)}
+        job.stdout.close() if how == "close" else job.send_signal(signal.SIGINT)
+        assert (said(job), job.wait()) == ([], status)
+
+
+def test_a_killed_launcher_takes_wrappers_and_their_children_along(tmp_path):
+    (tmp_path / "run.sh").write_text("trap '' TERM HUP IO; sleep 100 & echo $$ $!; wait")
+    with launched("--no-python", "sh", tmp_path / "run.sh") as job:
+        pids = [int(pid) for _ in range(2) for pid in job.stdout.readline().split()]
+    assert [ends_within(pid, 10) for pid in pids] == [True] * 4
+
+
+def start_rank(launcher, address, script):
+    shares = [{"cpus": sorted(os.sched_getaffinity(0)), "threads": "1"}]
+    plan = {"launcher": launcher, "lifeline": address, "shares": shares, "python": False}
+    return subprocess.run(
+        [sys.executable, "-m", rank.__name__, "sh", "-c", script],
+        env={**os.environ, "LOCAL_RANK": "0", rank.PLAN_VARIABLE: json.dumps(plan)},
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def test_a_rank_whose_launcher_is_already_dead_does_not_start():
+    with subprocess.Popen(["true"]) as launcher, lifeline.offer() as address:
+        pass
+    done = start_rank(launcher.pid, address, "echo started")
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, b"")
+
+
+def test_an_orderly_end_spares_what_a_rank_left_running():
+    with lifeline.offer() as address:
+        done = start_rank(os.getpid(), address, "sleep 100 >/dev/null & echo $!")
+    assert not ends_within(int(done.stdout), 0.2)
 
 
 @pytest.mark.parametrize(("count", "message"), [("0", "at least 1"), ("2", "no script nowhere.py")])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 from ds_accel import __version__
+from ds_accel._cli.failures import end_command
 from ds_accel._cli.listing import stdout_to_stderr
 from ds_accel._discovery import CORE_COMMANDS, registry
 from ds_accel._foreign import PLUGIN_FAULTS, describe, load
@@ -16,7 +16,13 @@ from ds_accel.offers import Command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(arguments: list[str]) -> int:
     commands = {
         name: Command(name=name, help=summary, load=f"ds_accel._cli.{name}:main")
         for name, summary in CORE_COMMANDS.items()
@@ -36,14 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         return _run(commands[name], arguments[1:])
-    except DsAccelError as error:
-        print(f"ds-accel {name}: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
-        return 141
+    except Exception as error:
+        status = end_command(name, error)
+        if status is None:
+            raise
+        return status
 
 
 def _run(command: Command, arguments: list[str]) -> int:
@@ -51,4 +54,6 @@ def _run(command: Command, arguments: list[str]) -> int:
         function = load(command.load)
     except PLUGIN_FAULTS as error:
         raise DsAccelError(f"the command failed to load: {describe(error)}") from error
-    return int(function(arguments) or 0)
+    status = int(function(arguments) or 0)
+    sys.stdout.flush()  # a closed pipe must show here, not at exit
+    return status
