@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import ds_accel
+from ds_cpu import _fast_fp32
 from support.adam import assert_identical
 from support.processes import run_python
 
@@ -137,3 +138,41 @@ def test_fp32_products_through_onednn_keep_full_precision(cpu, function, shapes,
         assert (actual - expected).norm() < 1e-6 * expected.norm()
     a, b = torch.randn(2, 200, 200)
     assert (a @ b - a.double() @ b.double()).abs().max() < 1e-3  # tf32 or bf16 would miss this
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="replaces MKL")
+@pytest.mark.parametrize(
+    ("maker", "family", "isa", "on"),
+    [
+        ("AuthenticAMD", 26, "AVX512", True),
+        ("AuthenticAMD", 26, "AVX2", False),
+        ("AuthenticAMD", 25, "AVX512", False),
+        ("GenuineIntel", 26, "AVX512", False),
+        (None, 26, "AVX512", False),
+    ],
+)
+def test_fp32_is_switched_only_from_zen_5_on(cpu, monkeypatch, tmp_path, maker, family, isa, on):
+    if maker:
+        text = f"processor\t: 0\nvendor_id\t: {maker}\ncpu family\t: {family}\nmodel\t\t: 2\n"
+        (tmp_path / "cpuinfo").write_text(text)
+    monkeypatch.setattr(_fast_fp32, "_CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: isa)
+    monkeypatch.delenv("DS_CPU_FAST_FP32")
+    assert cpu.fast_fp32() == on
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 oneDNN's log")
+def test_old_shapes_are_forgotten_and_give_the_same_bits_again():
+    source = """
+        import os, torch, ds_accel
+        ds_accel.get_accelerator("cpu").fast_fp32()
+        assert not [name for name in os.environ if name.endswith("CACHE_CAPACITY")]
+        left, right = torch.randn(800, 128), torch.randn(128, 128)
+        first = left[:300] @ right
+        for rows in [300, *range(301, 701)]:
+            left[:rows] @ right
+        assert torch.equal(left[:300] @ right, first)
+    """
+    done = run_python(source, DS_CPU_FAST_FP32="1", ONEDNN_VERBOSE="profile_create")
+    compiled = [line for line in done.stdout.splitlines() if "create:cache_miss" in line]
+    assert sum("mb300ic128oc128" in line for line in compiled) == 2

@@ -42,7 +42,10 @@ class CpuAccelerator(HostAccelerator):
         return _switch(_fast_bf16.WRAPPERS, "DS_CPU_FAST_BF16", enabled, needed)
 
     def fast_fp32(self, enabled: bool = True) -> bool:
-        return _switch(_fast_fp32.WRAPPERS, "DS_CPU_FAST_FP32", enabled, _fast_fp32.is_needed())
+        on = _switch(_fast_fp32.WRAPPERS, "DS_CPU_FAST_FP32", enabled, _fast_fp32.is_needed())
+        if on and torch.backends.mkldnn.is_available():
+            _fast_fp32.limit_caches()
+        return on
 
     def native_dtypes(self) -> list[torch.dtype]:
         native = super().native_dtypes()
