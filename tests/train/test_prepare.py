@@ -60,9 +60,13 @@ def measure_shares(rank):
     shares = []
     for stage in range(4):
         model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+        used = []
+        for layer in model:
+            layer.register_forward_hook(lambda m, *_, used=used: used.extend(m.parameters()))
         model, optimizer = ds_train.prepare(model, stage)
         output = model(torch.ones(2, 8))
-        weights = local_size(model.parameters())
+        kept = sum(param.untyped_storage().nbytes() // 4 for param in used)  # until backward
+        weights = max(kept, local_size(model.parameters()))
         output.sum().backward()
         optimizer.step()
         state = getattr(optimizer, "optim", optimizer).state.values()

@@ -1,4 +1,4 @@
-"""Training on any ds-accel device: ZeRO stages 0-3, offload, checkpoints and 1-bit optimizers."""
+"""Training on any ds-accel device: ZeRO stages 0-3, checkpoints, export and 1-bit optimizers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ds_train._checkpoint import load_checkpoint, save_checkpoint
     from ds_train._checkpoint_folder import CheckpointError
+    from ds_train._export import export
     from ds_train._offload import CPUAdam
     from ds_train._onebit.adam import OneBitAdam
     from ds_train._onebit.backend import CompressedBackend
@@ -22,6 +23,7 @@ __all__ = [
     "OneBitAdam",
     "OneBitLamb",
     "ZeroOneAdam",
+    "export",
     "load_checkpoint",
     "prepare",
     "save_checkpoint",
@@ -35,6 +37,7 @@ _HOMES = {
     "OneBitAdam": "_onebit.adam",
     "OneBitLamb": "_onebit.lamb",
     "ZeroOneAdam": "_onebit.zero_one",
+    "export": "_export",
     "load_checkpoint": "_checkpoint",
     "prepare": "_prepare",
     "save_checkpoint": "_checkpoint",

@@ -1,75 +1,90 @@
-"""Saving and loading through torch.distributed.checkpoint, in a form that no stage shapes.
-
-Tensors are keyed `model/NAME` and `optimizer/NAME/KEY`. The rest is in one file, `rest.pt`.
-"""
+"""Saving and loading, in a form that no stage, world size or wrapper shapes."""
 
 from __future__ import annotations
 
-import io
+import contextlib
+import functools
 import os
-import pickle
-import warnings
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import ds_accel
-from ds_train import _checkpoint_compressed as compressed
+from ds_train import _checkpoint_data as data
+from ds_train import _checkpoint_extra as extras
 from ds_train import _checkpoint_folder as disk
+from ds_train import _export_layout, _files, _names, _process_group, _sharded
 from ds_train._checkpoint_folder import CheckpointError, Manifest
-from ds_train._checkpoint_ranks import on_every_rank, on_rank_0, position
-from ds_train._offload import CPUAdam
+from ds_train._checkpoint_optimizer import OptimizerEntries
 from ds_train._onebit.base import CompressedOptimizer
-from ds_train._sharded import reshard
+from ds_train._process_group import position
 
-_REST = "rest.pt"
+on_every_rank = functools.partial(_process_group.on_every_rank, failure=CheckpointError)
+on_rank_0 = functools.partial(_process_group.on_rank_0, failure=CheckpointError)
+local = functools.partial(_process_group.local, failure=CheckpointError)
+
+LEFT_OUT = "left_out"  # the checksum of each frozen weight that was not saved
 
 
 def save_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer, extra: Any = None
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer,
+    extra: Any = None,
+    *,
+    exclude_frozen: bool = False,
 ) -> None:
     """Replace the checkpoint in `folder`. Every rank calls this, and all must see the folder.
 
-    `extra` is rank 0's own data, such as a step number or a scheduler's state dict. If saving
-    fails, every rank raises and the previous checkpoint stays good.
+    `extra` is rank 0's own data, such as a step number or a scheduler's state dict, and may hold
+    sharded tensors. `exclude_frozen` leaves out frozen weights that the optimizer does not have.
+    If saving fails, every rank raises and the previous checkpoint stays good.
     """
-    root, (rank, size) = Path(folder), position()
-    module, names = _unwrapped(model)
-    groups = _named_groups(optimizer, names)
-    rest = {"groups": groups, "random": on_every_rank(_random_state), "extra": extra}
+    root, module = local(lambda: (Path(folder), _settled(model)))
+    entries = local(lambda: OptimizerEntries(optimizer, _names.parameter_names(module)))
     if isinstance(optimizer, CompressedOptimizer):
         optimizer.synchronize()
-        moments, rest[compressed.KEY] = compressed.split(optimizer, names)
-    else:
-        entries = _local(optimizer).state.items()
-        moments = {f"optimizer/{names[p]}/{k}": v for p, state in entries for k, v in state.items()}
-    packed = on_rank_0(lambda: _pack(rest))
-    data = on_rank_0(lambda: disk.start(root))
+    weights = local(lambda: _weights(module))
+    left_out = _frozen(weights, optimizer) if exclude_frozen else []
+    tensors, rest = local(entries.split)
+    rest["extra"], rest[extras.KEY], sharded = local(lambda: extras.split(extra))
+    if len(set(on_every_rank(lambda: repr((rest[extras.KEY], left_out))))) > 1:
+        raise CheckpointError("every rank must give the same sharded extras and exclude_frozen")
+    rest.update({"random": on_every_rank(_random_state), LEFT_OUT: _checksums(weights, left_out)})
+    packed = local(lambda: b"" if position()[0] else _pack(rest, module))
 
-    tensors = {f"model/{name}": value for name, value in module.state_dict().items()}
-    if rank:  # buffers may differ between ranks, and rank 0's are the ones that count
-        for name, _ in module.named_buffers(remove_duplicate=False):
-            tensors.pop(f"model/{name}", None)
-    tensors.update(moments)
+    for name, value in weights.items():
+        # Buffers may differ between ranks, and rank 0's are the ones that count.
+        is_ours = position()[0] == 0 or isinstance(value, nn.Parameter | DTensor)
+        if is_ours and name not in rest[LEFT_OUT]:
+            tensors[f"model/{name}"] = value.detach() if isinstance(value, Tensor) else value
+    with contextlib.ExitStack() as stack:
+        on_rank_0(lambda: stack.enter_context(disk.lock_for_saving(root)))
+        _write(root, tensors | sharded, packed)
+
+
+def _pack(rest: dict[str, Any], module: nn.Module) -> bytes:
+    return data.pack({**rest, "export": _export_layout.for_later(module)})
+
+
+def _write(root: Path, tensors: dict[str, Any], packed: bytes) -> None:
+    folder, (rank, size) = on_rank_0(lambda: disk.start(root)), position()
     try:
-        on_every_rank(lambda: _check_visible(data))
-        _through_dcp(dcp.save, tensors, data)
-        on_rank_0(lambda: disk.write_durably(data / _REST, packed))
-        files = on_rank_0(lambda: sorted(path.name for path in data.iterdir()))
-        shares = on_every_rank(lambda: {f: disk.checksum(data / f) for f in files[rank::size]})
+        on_every_rank(lambda: _check_visible(folder))
+        data.write(tensors, folder)
+        on_rank_0(lambda: _files.write_durably(folder / disk.REST, packed))
+        files = on_rank_0(lambda: sorted(path.name for path in folder.iterdir()))
+        shares = on_every_rank(lambda: {f: disk.checksum(folder / f) for f in files[rank::size]})
+        checksums = {name: checksum for share in shares for name, checksum in share.items()}
+        on_rank_0(lambda: disk.commit(root, Manifest(folder, checksums)))
     except CheckpointError as error:
-        on_rank_0(lambda: disk.discard(data))
+        on_rank_0(lambda: disk.discard(folder))
         raise CheckpointError(f"nothing was saved in {root}: {error}") from error
-    checksums = {name: checksum for share in shares for name, checksum in share.items()}
-    on_rank_0(lambda: disk.commit(root, Manifest(data, checksums)))
-    on_rank_0(lambda: disk.remove_all_but(root, data))
 
 
 def load_checkpoint(
@@ -80,56 +95,42 @@ def load_checkpoint(
     Without an optimizer, only the model is loaded. A checkpoint that is damaged or does not fit
     raises `CheckpointError` before anything changes.
     """
-    root, (rank, size) = Path(folder), position()
-    module, names = _unwrapped(model)
-    manifest = on_every_rank(lambda: disk.read_manifest(root))[0]
-    on_every_rank(lambda: disk.verify(manifest, sorted(manifest.checksums)[rank::size]))
-    saved = dcp.FileSystemReader(manifest.data).read_metadata().state_dict_metadata
-    rest = torch.load(manifest.data / _REST, map_location="cpu", weights_only=True)
-    weights = {f"model/{name}": value for name, value in module.state_dict().items()}
-    _check_model_fits(weights, saved)
+    root, module = local(lambda: (Path(folder), _settled(model)))
+    with opened(root) as stored:
+        rest, left_out = stored.rest, stored.rest.get(LEFT_OUT, {})
+        state = local(module.state_dict)
+        keys = {f"model/{_names.plain(k)}": k for k in state if _names.plain(k) not in left_out}
+        weights = {key: state[own] for key, own in keys.items()}
+        local(lambda: check_model_fits(weights, stored.entries))
+        _check_frozen_weights(local(lambda: _weights(module)), left_out)
+        targets = local(lambda: extras.empty_tensors(stored, next(module.parameters(), None)))
+        moments = {}
+        if optimizer is not None:
+            entries = local(lambda: OptimizerEntries(optimizer, _names.parameter_names(module)))
+            local(lambda: entries.check_fits(rest))
+            moments = local(lambda: entries.empty_tensors(stored.entries))
+        loaded = stored.read(weights | moments | targets)
+    state.update({own: loaded[key] for key, own in keys.items()})
+    local(lambda: module.load_state_dict(state))
     if optimizer is not None:
-        _check_groups_fit(_named_groups(optimizer, names), rest["groups"])
-        _check_kind(optimizer, rest)
-    if isinstance(optimizer, CompressedOptimizer):
-        moments = compressed.empty_tensors(saved, rank)
-    else:
-        state = {} if optimizer is None else _empty_state(_local(optimizer), names, saved)
-        moments = {f"optimizer/{names[p]}/{key}": t for p in state for key, t in state[p].items()}
-
-    _through_dcp(dcp.load, everything := weights | moments, manifest.data)
-    module.load_state_dict({key.removeprefix("model/"): everything[key] for key in weights})
-    if isinstance(optimizer, CompressedOptimizer):
-        compressed.restore(optimizer, names, {key: everything[key] for key in moments}, rest)
-    elif optimizer is not None:
-        _local(optimizer).state.update(state)
-        for group, theirs in zip(optimizer.param_groups, rest["groups"], strict=True):
-            group.update({key: value for key, value in theirs.items() if key != "params"})
-    if optimizer is not None and len(rest["random"]) == size:
-        _set_random_state(rest["random"][rank])
-    return rest["extra"]
+        local(lambda: entries.restore({key: loaded[key] for key in moments}, rest))
+        if len(rest["random"]) == position()[1]:
+            local(lambda: _set_random_state(rest["random"][position()[0]]))
+    return extras.joined(rest, loaded)
 
 
-def _unwrapped(model: nn.Module) -> tuple[nn.Module, dict[Tensor, str]]:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    module = model.module if isinstance(model, DistributedDataParallel) else model
-    reshard(module)
-    return module, {param: name for name, param in module.named_parameters()}
+@contextlib.contextmanager
+def opened(root: Path) -> Iterator[data.Stored]:
+    """A checkpoint that is whole, and that no save replaces meanwhile."""
+    rank, size = position()
+    with contextlib.ExitStack() as stack:
+        on_rank_0(lambda: stack.enter_context(disk.lock_for_loading(root)))
+        manifest = on_every_rank(lambda: disk.read_manifest(root))[0]
+        on_every_rank(lambda: disk.verify(manifest, sorted(manifest.checksums)[rank::size]))
+        yield local(lambda: data.Stored(manifest.data))
 
 
-def _local(optimizer: Optimizer) -> Optimizer:
-    return getattr(optimizer, "optim", optimizer)  # at stage 1, the part that this rank steps
-
-
-def _named_groups(optimizer: Optimizer, names: dict[Tensor, str]) -> list[dict[str, Any]]:
-    if any(param not in names for group in optimizer.param_groups for param in group["params"]):
-        raise CheckpointError("the optimizer has a parameter that is not the model's")
-    if not isinstance(_local(optimizer), torch.optim.Adam | CompressedOptimizer):
-        raise CheckpointError(f"checkpoints hold Adam's state, not {type(optimizer).__name__}'s")
-    return [{**g, "params": [names[p] for p in g["params"]]} for g in optimizer.param_groups]
-
-
-def _check_model_fits(weights: dict[str, Any], saved: dict[str, Any]) -> None:
+def check_model_fits(weights: dict[str, Any], saved: dict[str, Any]) -> None:
     for key in sorted({key for key in saved if key.startswith("model/")} ^ weights.keys()):
         lacking = "checkpoint" if key in weights else "model"
         raise CheckpointError(f"the {lacking} has no {key.removeprefix('model/')}")
@@ -141,42 +142,51 @@ def _check_model_fits(weights: dict[str, Any], saved: dict[str, Any]) -> None:
             )
 
 
-def _check_groups_fit(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
-    if [set(group["params"]) for group in ours] != [set(group["params"]) for group in theirs]:
-        raise CheckpointError(
-            "the checkpoint's optimizer has other parameter groups; "
-            "leave out the optimizer to load the weights alone"
-        )
+def _settled(model: nn.Module) -> nn.Module:
+    module = _names.unwrap(model)
+    _sharded.settle(module)
+    for name, param in module.named_parameters():
+        if param.is_meta:
+            raise CheckpointError(f"{name} is on the meta device; prepare() the model first")
+    return module
 
 
-def _check_kind(optimizer: Optimizer, rest: dict[str, Any]) -> None:
-    ours = getattr(optimizer, "_KIND", "Adam")
-    theirs = rest.get(compressed.KEY, {}).get("kind", "Adam")
-    if ours != theirs:
-        raise CheckpointError(
-            f"the checkpoint has the state of {theirs}, not of {ours}; "
-            "leave out the optimizer to load the weights alone"
-        )
+def _weights(module: nn.Module) -> dict[str, Any]:
+    return {_names.plain(key): value for key, value in module.state_dict(keep_vars=True).items()}
 
 
-def _empty_state(
-    optimizer: Optimizer, names: dict[Tensor, str], saved: dict[str, Any]
-) -> dict[Tensor, dict[str, Tensor]]:
-    """Tensors to load into. The old state goes first, so that memory never holds both."""
-    optimizer.state.clear()
-    owned = {names[param]: param for group in optimizer.param_groups for param in group["params"]}
-    state: dict[Tensor, dict[str, Tensor]] = {}
-    for path, entry in saved.items():
-        name, _, key = path.removeprefix("optimizer/").rpartition("/")
-        if path.startswith("optimizer/") and name in owned:
-            param, dtype = owned[name], entry.properties.dtype
-            home = "cpu" if isinstance(optimizer, CPUAdam) else param.device
-            state.setdefault(param, {})[key] = (
-                torch.zeros((), dtype=dtype, device=home)
-                if key == "step"
-                else torch.zeros_like(param, dtype=dtype, device=home)
+def _frozen(weights: dict[str, Any], optimizer: Optimizer) -> list[str]:
+    """One that the optimizer has may have been trained before it was frozen."""
+    held = {param for group in optimizer.param_groups for param in group["params"]}
+    return [
+        name
+        for name, value in weights.items()
+        if isinstance(value, nn.Parameter) and not value.requires_grad and value not in held
+    ]
+
+
+def _checksums(weights: dict[str, Any], names: Collection[str]) -> dict[str, int]:
+    """Sums of bit patterns in bf16, which neither sharding nor a change of dtype alters."""
+
+    def own_share(weight: Any) -> int:
+        if not isinstance(weight, DTensor) and position()[0]:
+            return 0
+        values = getattr(weight, "_local_tensor", weight).detach().flatten()
+        return sum(int(part.bfloat16().view(torch.int16).sum()) for part in values.split(2**20))
+
+    shares = on_every_rank(lambda: [own_share(weights[name]) for name in names])
+    return dict(zip(names, map(sum, zip(*shares, strict=True)), strict=True))
+
+
+def _check_frozen_weights(weights: dict[str, Any], left_out: dict[str, int]) -> None:
+    for name in left_out.keys() - weights.keys():
+        raise CheckpointError(f"the model has no {name}")
+    for name, checksum in _checksums(weights, left_out).items():
+        if checksum != left_out[name]:
+            raise CheckpointError(
+                f"the checkpoint leaves out frozen weights, and the model has another {name}; "
+                "load the same pretrained weights first"
             )
-    return state
 
 
 def _random_state() -> dict[str, Tensor]:
@@ -191,32 +201,6 @@ def _set_random_state(states: dict[str, Tensor]) -> None:
         accelerator.set_rng_state(states[accelerator.name])
 
 
-def _pack(rest: dict[str, Any]) -> bytes:
-    file = io.BytesIO()
-    try:
-        torch.save(rest, file)
-        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise CheckpointError(
-            "extra and the optimizer's groups may hold only tensors, plain numbers, text, and "
-            "lists or dicts of them"
-        ) from None
-    return file.getvalue()
-
-
-def _check_visible(data: Path) -> None:
-    if not data.is_dir():
-        raise CheckpointError(f"rank {position()[0]} cannot see {data}; use a shared file system")
-
-
-def _through_dcp(function: Callable[..., object], tensors: dict[str, Any], data: Path) -> None:
-    kind = dcp.DefaultSavePlanner if function is dcp.save else dcp.DefaultLoadPlanner
-    # Either flattening would load what is not a tensor into a copy of our dict.
-    planner = kind(flatten_state_dict=False, flatten_sharded_tensors=False)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            function(tensors, checkpoint_id=data, planner=planner)
-    except CheckpointException as error:
-        rank, (cause, _) = next(iter(error.failures.items()))
-        raise CheckpointError(f"rank {rank} could not read or write its part: {cause}") from error
+def _check_visible(folder: Path) -> None:
+    if not folder.is_dir():
+        raise CheckpointError(f"rank {position()[0]} cannot see {folder}; use a shared file system")

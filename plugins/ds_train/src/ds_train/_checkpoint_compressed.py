@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_train._names import plain
 from ds_train._onebit.base import CompressedOptimizer
 from ds_train._onebit.state_dicts import ERRORS, KEY
 
@@ -52,7 +53,7 @@ def restore(
     rest: dict[str, Any],
 ) -> None:
     own = dict(rest[KEY])
-    state = own.pop("state")
+    state = {plain(name): numbers for name, numbers in own.pop("state").items()}
     for path, tensor in tensors.items():
         kind, _, path = path.partition("/")
         owner, _, key = path.rpartition("/")

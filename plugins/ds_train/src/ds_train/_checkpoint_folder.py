@@ -11,18 +11,22 @@ import json
 import os
 import re
 import secrets
-import shutil
 import zlib
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from ds_accel import DsAccelError
+from ds_train._files import locked, sync, write_durably
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+REST = "rest.pt"
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+_DATA_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|checkpoint\.json")
+_PATIENCE = 300  # seconds to wait for another save or load; less than process groups wait for us
 
 
 class CheckpointError(DsAccelError):
@@ -34,37 +38,67 @@ class Manifest(NamedTuple):
     checksums: dict[str, str]
 
 
+def lock_for_saving(folder: Path) -> AbstractContextManager[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    return locked(folder, True, _PATIENCE)
+
+
+def lock_for_loading(folder: Path) -> AbstractContextManager[None]:
+    if not folder.is_dir():
+        raise CheckpointError(f"there is no checkpoint in {folder}")
+    return locked(folder, False, _PATIENCE)
+
+
+def current_data(folder: Path) -> Path | None:
+    """The data that a save would replace. Raises if the manifest is not one to overwrite."""
+    if not os.path.lexists(folder / MANIFEST):
+        return None
+    try:
+        return read_manifest(folder).data
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{folder / MANIFEST} is not ours to overwrite; move it, or save elsewhere ({error})"
+        ) from None
+
+
 def start(folder: Path) -> Path:
     """A new data folder. Those that failed saves left are removed first, to free their space."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / MANIFEST).exists():
-        remove_all_but(folder, None)
-    else:
-        with contextlib.suppress(CheckpointError):  # if in doubt, keep all until this save is whole
-            remove_all_but(folder, read_manifest(folder).data)
-    data = folder / f"data-{secrets.token_hex(8)}"
+    current = current_data(folder)
+    for path in folder.iterdir():
+        if path != current and path.name == _signed(path.name[5:13]):
+            discard(path)
+    data = folder / _signed(secrets.token_hex(4))
     data.mkdir()
     return data
 
 
+def _signed(token: str) -> str:
+    """A name that ends in its own checksum, so that no folder of the user's is taken for ours."""
+    return f"data-{token}{zlib.crc32(os.fsencode(f'ds-accel {token}')):08x}"
+
+
 def commit(folder: Path, manifest: Manifest) -> None:
+    previous = current_data(folder)
     content = {"format": FORMAT_VERSION, "data": manifest.data.name, "files": manifest.checksums}
     draft = manifest.data / MANIFEST
     write_durably(draft, json.dumps(content, indent=1).encode())
-    _sync(manifest.data)
-    _sync(folder)
+    sync(manifest.data)
+    sync(folder)
     draft.replace(folder / MANIFEST)
-    _sync(folder)
-
-
-def remove_all_but(folder: Path, keep: Path | None) -> None:
-    for path in folder.iterdir():
-        if _DATA_FOLDER.fullmatch(path.name) and path != keep:
-            discard(path)
+    with contextlib.suppress(OSError):  # the save has happened, so the rest must not report failure
+        sync(folder)
+        if previous:
+            discard(previous)
 
 
 def discard(data: Path) -> None:
-    shutil.rmtree(data, ignore_errors=True)
+    """Remove what a save writes. Anything else that lies there stays, and with it the folder."""
+    with contextlib.suppress(OSError):
+        if not data.is_symlink():
+            for path in data.iterdir():
+                if _DATA_FILE.fullmatch(path.name):
+                    path.unlink()
+            data.rmdir()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -99,16 +133,3 @@ def checksum(path: Path) -> str:
         while block := file.read(2**22):
             crc = zlib.crc32(block, crc)
         return f"{file.tell()}:{crc:08x}"
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,16 +14,14 @@ from ds_accel.optim import FusedAdam
 class PartitionedAdam(ZeroRedundancyOptimizer):
     optim: FusedAdam
 
-    def __init__(
-        self,
-        groups: list[dict[str, Any]],
-        make: Callable[[list[dict[str, Any]]], FusedAdam],
-        device: torch.device,
-    ) -> None:
-        def make_local(local_groups: list[dict[str, Any]], **defaults: Any) -> FusedAdam:
-            return make(local_groups)
+    def __init__(self, whole: FusedAdam, device: torch.device) -> None:
+        """`whole` has all the parameters and has not stepped. It keeps this rank's share."""
 
-        super().__init__(groups, make_local)  # type: ignore[arg-type]
+        def keep_share(local_groups: list[dict[str, Any]], **defaults: Any) -> FusedAdam:
+            whole.param_groups = local_groups
+            return whole
+
+        super().__init__([dict(group) for group in whole.param_groups], keep_share)  # type: ignore[arg-type]
         self.defaults.update(self.optim.defaults)  # schedulers look for "betas" there
         self.optim.share_norm(self.process_group, device)
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map
 
-_UNSET_BYTE = 0xA5
-
-Initializer = Callable[[nn.Module], object]
+from ds_train import _buffers, _meta
+from ds_train._meta import Initializer
+from ds_train._safetensors import Source
 
 
 def dtype_of(
@@ -30,137 +29,110 @@ def has_running_statistics(module: nn.Module) -> bool:
     return isinstance(module, _NormBase) and module.track_running_stats
 
 
-def is_meta(model: nn.Module) -> bool:
-    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-
-
-def check_initializable(model: nn.Module, init: Initializer | None) -> None:
-    if not is_meta(model):
-        return
-    for name, param in model.named_parameters():
-        if not param.is_meta:
-            raise ValueError(f"the model is on the meta device, except for {name}")
-    for name, module in model.named_modules():
-        if (
-            init is None
-            and not _own_initializer(module)
-            and any(t.is_meta for _, t in _own(module))
-        ):
-            raise ValueError(
-                f"{name or 'the model'} ({type(module).__name__}) is on the meta device and has no "
-                "reset_parameters(); pass init=, a function that initialises one module"
-            )
-
-
 def place(
     model: nn.Module,
     device: torch.device,
     dtype: torch.dtype | None,
-    init: Initializer | None,
-    units: Collection[nn.Module],
-    shard: Callable[[nn.Module], object],
+    init: Initializer | None = None,
+    units: Collection[nn.Module] = (),
+    shard: Callable[[nn.Module], object] = lambda unit: None,
+    sources: Mapping[Tensor, Source] | None = None,
 ) -> None:
-    """Each of `units` is sharded as soon as it is placed, so the whole model is never in memory."""
-    from_meta = is_meta(model)
+    """Each of `units` is sharded as soon as it is placed, so the whole model is never in memory.
+
+    Tensors on the meta device are read from `sources`, if there are any, or else initialised.
+    """
+    initializes = sources is None and _meta.is_meta(model)
+    initializers = _meta.initializers(model, init) if initializes else {}
     prefixes = {module: name and f"{name}." for name, module in model.named_modules()}
     allocated: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
+    partly_read: set[int] = set()
     visited: set[nn.Module] = set()
     sharded: set[nn.Module] = set()
+
+    def allocate(module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        if sources is None:
+            return _meta.unset_like(tensor, device)
+        data = torch.empty(tensor.shape, dtype=dtype_of(module, name, tensor, dtype), device=device)
+        real = _meta.in_place_of(tensor, data)
+        if units and name in module._parameters:
+            # Sharding keeps only these rows, and the pages of the rest are never touched.
+            sources[tensor].read_into(data, _own_rows(len(data)))
+            partly_read.add(id(real))
+        else:
+            sources[tensor].read_into(data, None)
+        return real
 
     def settle(root: nn.Module) -> None:
         for module in root.modules():
             if module not in sharded:
-                for name, tensor in _own(module):
-                    if from_meta and _is_unset(tensor):
+                for name, tensor in _meta.own_tensors(module):
+                    if initializes and _meta.is_unset(tensor):
                         raise ValueError(f"initialising left {prefixes[module]}{name} unset")
-                    _move(tensor, device, dtype_of(module, name, tensor, dtype))
+                    tensor.grad = None
+                    tensor.data = tensor.data.to(device, dtype_of(module, name, tensor, dtype))
+                    if name in module._parameters and id(tensor) not in partly_read:
+                        _buffers.broadcast(tensor)
 
     def visit(module: nn.Module) -> None:
         visited.add(module)
-        for name, tensor in _own(module):
-            if tensor.is_meta:
+        for name, tensor in _meta.own_tensors(module):
+            if tensor.is_meta or (sources and tensor in sources):
                 if tensor not in allocated:
-                    allocated[tensor] = _unset_like(tensor, device)
+                    allocated[tensor] = allocate(module, name, tensor)
                 setattr(module, name, allocated[tensor])
         for child in module.children():
             if child not in visited:
                 visit(child)
-        if from_meta:
+        if initializer := initializers.get(module):
             with _unlike_other_ranks(device, not sharded.isdisjoint(module.modules())):
-                (init or _reset)(module)
+                initializer(module)
         if module in units or module is model:
             settle(module)
         if module in units:
             whole = set(module.parameters())
             shard(module)
             sharded.update(module.modules())
+            partly_read.difference_update(map(id, whole))
             for tensor in [old for old, new in allocated.items() if new in whole]:
                 del allocated[tensor]  # or the whole weights would outlive their sharding
 
     with torch.no_grad():
         visit(model)
+    _buffers.start_alike(model)
 
 
-def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
-    def differs(leaf: object) -> bool:
-        return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != dtype
+class CastInputs:
+    """A forward pre-hook. Pickled models refer to this class by name, so it must stay here."""
 
-    def cast(argument: Any) -> Any:
-        if not any(map(differs, tree_leaves(argument))):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return tuple(map(self._cast, args)), {name: self._cast(v) for name, v in kwargs.items()}
+
+    def _differs(self, leaf: object) -> bool:
+        return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != self.dtype
+
+    def _cast(self, argument: Any) -> Any:
+        if not any(map(self._differs, tree_leaves(argument))):
             return argument  # itself, since the model may write to a container
-        return tree_map(lambda leaf: leaf.to(dtype) if differs(leaf) else leaf, argument)
-
-    def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
-
-    model.register_forward_pre_hook(hook, with_kwargs=True)
+        return tree_map(lambda leaf: leaf.to(self.dtype) if self._differs(leaf) else leaf, argument)
 
 
-def broadcast(tensor: Tensor) -> None:
-    """Take rank 0's values."""
-    data = tensor.data
-    contiguous = data.contiguous()
-    dist.broadcast(contiguous.view(-1).view(torch.uint8), 0)
-    if contiguous is not data:
-        data.copy_(contiguous)
+def cast_inputs(model: nn.Module, dtype: torch.dtype | None, enabled: bool = True) -> None:
+    # A copy of a prepared model comes with the hook that suited the original.
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if isinstance(hook, CastInputs) and (dtype or not enabled):
+            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    if dtype and enabled:
+        model.register_forward_pre_hook(CastInputs(dtype), with_kwargs=True)
 
 
-def _own(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(n, t) for n, t in (module._parameters | module._buffers).items() if t is not None]
-
-
-def _unset_like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Real memory, marked so that what no initialiser reaches can be found."""
-    real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    if real.is_floating_point():
-        real.fill_(math.nan)
-    else:
-        real.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-    if isinstance(tensor, nn.Parameter):
-        real = nn.Parameter(real, tensor.requires_grad)
-    vars(real).update(vars(tensor))
-    return real
-
-
-def _is_unset(tensor: Tensor) -> bool:
-    if tensor.is_floating_point():
-        return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((tensor.flatten().view(torch.uint8) == _UNSET_BYTE).all())
-
-
-def _move(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
-    tensor.grad = None
-    tensor.data = tensor.data.to(device, dtype)
-    broadcast(tensor)
-
-
-def _own_initializer(module: nn.Module) -> Any:
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
-def _reset(module: nn.Module) -> None:
-    if initializer := _own_initializer(module):
-        initializer()
+def _own_rows(count: int) -> slice:
+    """Those that `torch.chunk` gives this rank."""
+    share = -(-count // dist.get_world_size())
+    return slice(min(count, share * dist.get_rank()), min(count, share * (dist.get_rank() + 1)))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,12 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ds_accel
 from ds_accel.distributed import ensure_process_group
-from ds_accel.optim import FusedAdam, FusedAdamW
-from ds_train import _placement, _units
-from ds_train._offload import CPUAdam
-from ds_train._process_group import require_agreement
+from ds_train import _buffers, _meta, _placement, _units
+from ds_train._optimizers import Recipe
+from ds_train._process_group import local, require_agreement
+from ds_train._replicated import Replicated
+from ds_train._weights import Weights
 
-_PREPARED = "_ds_train_stage"
+# Not a mark on the model, which would pass to its copies.
+_prepared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def prepare(
@@ -27,94 +31,93 @@ def prepare(
     offload: bool = False,
     *,
     params: Iterable[Any] | None = None,
-    init: _placement.Initializer | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    init: _meta.Initializer | None = None,
     units: Iterable[nn.Module] | None = None,
+    cast_inputs: bool = True,
     find_unused_parameters: bool = True,
     fast_bf16: bool = True,
     fast_fp32: bool = True,
     **optimizer_options: Any,
 ) -> tuple[Any, Any]:
-    """Put `model` on the selected accelerator at a ZeRO `stage`, and make its AdamW.
+    """Put `model` on the selected accelerator at a ZeRO `stage`, and make its optimizer.
 
     Stage 1 shards the optimizer's state across ranks, 2 also the gradients, and 3 also the
-    weights. Every rank must make the same call, and all start from rank 0's weights. The model is
-    changed in place. `params` takes parameters or groups, as an optimizer does; other keywords go
-    to `FusedAdamW`. `init` initialises one module of a model built on the meta device. `units`
-    are the modules that stages 2 and 3 gather as one.
+    weights. Every rank must make the same call, and all start from rank 0's weights, or from the
+    safetensors in `weights`: a file, a folder or a hub name. The model is changed in place.
+
+    `optimizer` is a class or `factory(groups, **options)`, by default `FusedAdamW`, and takes the
+    other keywords. `params` takes parameters or groups, as an optimizer does. `init` initialises
+    one module of a model built on the meta device. `units` are the modules that stages 2 and 3
+    gather as one. `cast_inputs=False` leaves float inputs in their own dtype.
     """
     _check(model, stage, dtype, offload)
-    _placement.check_initializable(model, init)
-    groups = _named_groups(model, params)
-    make = _optimizer_factory(offload, optimizer_options, groups)
+    if not isinstance(cast_inputs, bool):
+        raise ValueError(f"cast_inputs must be True or False, not {cast_inputs!r}")
+    if weights is None:
+        _meta.check_initializable(model, init)
+    elif not isinstance(weights, str | os.PathLike):
+        raise TypeError(f"weights must be a path or a hub name, not {type(weights).__name__}")
     if stage < 2 and units is not None:
         raise ValueError(f"units= is for stages 2 and 3, not stage {stage}")
-    units = _units.choose_units(model, units, dtype == torch.bfloat16) if stage >= 2 else []
-
+    units = _units.choose_units(model, units, dtype) if stage >= 2 else []
+    dtypes = {dtype} if dtype else {param.dtype for param in model.parameters()}
+    groups = _named_groups(model, params)
+    recipe = Recipe(optimizer, optimizer_options, offload)
+    recipe.check(_resolved(model, groups), stage, torch.bfloat16 in dtypes)
     accelerator = ds_accel.get_accelerator()
     if dtype is not None and dtype not in accelerator.supported_dtypes():
         raise ValueError(f"{accelerator.name} does not support {dtype}")
-    ensure_process_group()
-    device = accelerator.device()
-    shapes = [f"{name} of shape {tuple(p.shape)}" for name, p in model.named_parameters()]
-    require_agreement([f"stage {stage}", f"dtype {dtype}", *shapes])
-    if torch.bfloat16 in ({dtype} if dtype else {param.dtype for param in model.parameters()}):
-        accelerator.fast_bf16(fast_bf16)
-    else:
-        accelerator.fast_fp32(fast_fp32)
 
+    ensure_process_group()
+    require_agreement([f"stage {stage}", f"dtype {dtype}", *_describe(model, units, weights)])
+    sources = None
+    if weights is not None:
+        stored = local(lambda: Weights(model, weights), ValueError)
+        stored.complete_model(init)
+        sources = stored.sources
+    # Never off, since another model in this process may rely on them.
+    if fast_bf16 and torch.bfloat16 in dtypes:
+        accelerator.fast_bf16()
+    if fast_fp32 and torch.bfloat16 not in dtypes:
+        accelerator.fast_fp32()
+
+    device = accelerator.device()
     if stage >= 2:
         from ds_train import _sharded
 
         mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-    _placement.place(
-        model,
-        device,
-        dtype,
-        init,
-        set(units),
+
+    def shard(unit: nn.Module) -> None:
         # The root is needed again at once for backward, so freeing it would gain nothing.
-        lambda unit: _sharded.shard(unit, mesh, reshard=stage == 3 and unit is not model),
-    )
-    setattr(model, _PREPARED, stage)
-    if dtype is not None:
-        _placement.cast_inputs(model, dtype)
+        _sharded.shard(unit, mesh, reshard=stage == 3 and unit is not model)
 
-    groups = [{**g, "params": list(map(model.get_parameter, g["params"]))} for g in groups]
-    optimizer: torch.optim.Optimizer
+    _placement.place(model, device, dtype, init, set(units), shard, sources)
+    _prepared.add(model)
+    _placement.cast_inputs(model, dtype, cast_inputs)
+    built = recipe.build(_resolved(model, groups), stage, device)
     if stage >= 2:
-        optimizer = make(groups)
-        _sharded.connect(model, optimizer, find_unused_parameters)
-        return model, optimizer
-    replicated = DistributedDataParallel(
-        model,
-        init_sync=False,
-        gradient_as_bucket_view=True,
-        find_unused_parameters=find_unused_parameters,
-    )
-    if stage == 0:
-        optimizer = make(groups)
-    else:
-        from ds_train._partitioned import PartitionedAdam
-
-        optimizer = PartitionedAdam(groups, make, device)
-    _refuse_thawing(model, optimizer)
-    return replicated, optimizer
+        _sharded.connect(model, built, device, find_unused_parameters)
+        return model, built
+    replicated = Replicated(model, find_unused_parameters)
+    replicated.connect(built)
+    return replicated, built
 
 
-def _refuse_thawing(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """DDP averages only what was trainable at the start, so anything else would drift apart."""
-    frozen = {name: param for name, param in model.named_parameters() if not param.requires_grad}
+def is_prepared(model: nn.Module) -> bool:
+    return any(module in _prepared for module in model.modules())
 
-    def check(*_: object) -> None:
-        for name, param in frozen.items():
-            if param.requires_grad:
-                raise ds_accel.DsAccelError(
-                    f"{name} was frozen at prepare(), so stages 0 and 1 cannot train it; "
-                    "freeze it after prepare() instead"
-                )
 
-    if frozen and dist.get_world_size() > 1:
-        optimizer.register_step_pre_hook(check)
+def _describe(model: nn.Module, units: list[nn.Module], weights: object) -> list[str]:
+    """What ranks must have in common."""
+    return [
+        "its own weights" if weights is None else "stored weights",
+        *(f"{name} of shape {tuple(p.shape)}" for name, p in model.named_parameters()),
+        *(f"{name} frozen" for name, p in model.named_parameters() if not p.requires_grad),
+        *(f"the unit {name}" for name, module in model.named_modules() if module in units),
+        *_buffers.describe(_buffers.persistent(model)),
+    ]
 
 
 def _check(model: nn.Module, stage: int, dtype: torch.dtype | None, offload: bool) -> None:
@@ -124,9 +127,7 @@ def _check(model: nn.Module, stage: int, dtype: torch.dtype | None, offload: boo
         raise ValueError(f"stage must be 0, 1, 2 or 3, not {stage!r}")
     if not isinstance(offload, bool):
         raise ValueError(f"offload must be True or False, not {offload!r}")
-    if any(
-        hasattr(m, _PREPARED) or isinstance(m, DistributedDataParallel) for m in model.modules()
-    ):
+    if is_prepared(model) or any(isinstance(m, DistributedDataParallel) for m in model.modules()):
         raise ValueError("the model is already prepared or wrapped; pass the plain model, once")
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameters")
@@ -135,9 +136,6 @@ def _check(model: nn.Module, stage: int, dtype: torch.dtype | None, offload: boo
             raise ValueError("fp16 training needs loss scaling; use dtype=torch.bfloat16 instead")
         if wanted not in (torch.float32, torch.bfloat16):
             raise ValueError(f"dtype must be torch.float32 or torch.bfloat16, not {wanted!r}")
-    for name, param in model.named_parameters():
-        if stage >= 2 and param.ndim == 0:
-            raise ValueError(f"stage {stage} cannot shard the scalar {name}; give it shape (1,)")
 
 
 def _named_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dict[str, Any]]:
@@ -162,14 +160,6 @@ def _named_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dict[s
     return groups
 
 
-def _optimizer_factory(
-    offload: bool, options: dict[str, Any], groups: list[dict[str, Any]]
-) -> Callable[[list[dict[str, Any]]], FusedAdam]:
-    adamw = {"weight_decay": 1e-2, "decoupled_weight_decay": True, **options}
-    plain = FusedAdam if "decoupled_weight_decay" in options else FusedAdamW
-
-    def make(groups: list[dict[str, Any]]) -> FusedAdam:
-        return CPUAdam(groups, **adamw) if offload else plain(groups, **options)
-
-    make([{**group, "params": []} for group in groups])  # bad options raise with the model intact
-    return make
+def _resolved(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    params = dict(model.named_parameters())
+    return [{**group, "params": [params[name] for name in group["params"]]} for group in groups]

@@ -15,7 +15,7 @@ import ds_accel
 import ds_train
 from ds_accel import DsAccelError, distributed, ops
 from ds_accel.host import HostAccelerator
-from ds_train import _placement
+from ds_train import _buffers
 from ds_train._cli.image import ImageTask
 from ds_train._cli.optimizers import set_up
 from ds_train._cli.report import Report
@@ -116,7 +116,7 @@ class _Run:
         if self.talks_itself:
             self.optimizer.synchronize()
             for buffer in self.model.buffers():  # as DDP would
-                _placement.broadcast(buffer)
+                _buffers.broadcast(buffer)
         self.model.eval()
         with self.timer.section("evaluation"), torch.no_grad():
             inputs, targets = self.task.held_out()

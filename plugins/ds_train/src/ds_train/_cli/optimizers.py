@@ -22,7 +22,7 @@ def set_up(model: nn.Module, dtype: torch.dtype, options: argparse.Namespace) ->
         )
     accelerator = ds_accel.get_accelerator()
     (accelerator.fast_bf16 if dtype == torch.bfloat16 else accelerator.fast_fp32)()
-    _placement.place(model, accelerator.device(), dtype, None, set(), lambda unit: None)
+    _placement.place(model, accelerator.device(), dtype)
     _placement.cast_inputs(model, dtype)
     freeze_step = options.freeze_step or max(1, options.steps // 6)
     if options.optimizer == "zero-one-adam":

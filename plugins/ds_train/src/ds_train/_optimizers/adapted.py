@@ -1,0 +1,237 @@
+"""Any torch optimizer, given what ours have: master weights, clipping, skipping and shards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from ds_train import _buffers
+from ds_train._optimizers.parts import (
+    Groups,
+    is_elementwise,
+    kind_of,
+    needs_closure,
+    share_state,
+    standing_in,
+    wide,
+    with_inner,
+)
+from ds_train._process_group import position
+
+_MASTER = "master"
+
+
+class AdaptedOptimizer(Optimizer):
+    """Its groups and state are those of the optimizers in `parts`.
+
+    At stages 2 and 3, elementwise optimizers step each rank's shard. The others need a matrix
+    whole, so as at stage 1, each parameter has an owner: a rank that steps it and keeps its state.
+    """
+
+    def __init__(
+        self,
+        parts: list[Optimizer],
+        make: Callable[[Groups], list[Optimizer]],
+        stage: int,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.parts: list[Optimizer] = []
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: Tensor | None = None
+        self.step_skipped = False
+        self.steps_shards = stage >= 2 and is_elementwise(parts)
+        self._make, self._has_owners = make, stage >= 1 and not self.steps_shards
+        self._owners: dict[Tensor, int] = {}
+        self._loads = [0] * position()[1]
+        super().__init__([{"params": []}], {})
+        self.parts = parts
+        self._adopt()
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.parts)
+
+    def holds(self, param: Tensor) -> bool:
+        """Whether this rank has state for the parameter."""
+        return self._owners.get(param, position()[0]) == position()[0]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.parts) == 1:
+            self.parts[0].add_param_group(param_group)
+        elif self.parts:  # only the factory knows which kind suits these parameters
+            super().add_param_group(dict(param_group, params=(params := _listed(param_group))))
+            self.param_groups.pop()  # that was for torch's checks
+            self.parts += self._make([{**param_group, "params": params}])
+        if self.parts:
+            self._adopt()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if needs_closure(self.parts[0]):
+            return self.parts[0].step(closure and _averaged(closure))  # type: ignore[arg-type]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            params = [p for g in self.param_groups for p in g["params"] if p.grad is not None]
+            if self._clip(params):
+                self._update(params)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch would round the state to each parameter's dtype, and replace the groups."""
+        groups, state = self.param_groups, self.state
+        super().load_state_dict(state_dict)
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        params = [param for group in groups for param in group["params"]]
+        for key, param in zip(keys, params, strict=True):
+            for name, saved in state_dict["state"].get(key, {}).items():
+                if isinstance(saved, Tensor):
+                    device = self.state[param][name].device
+                    self.state[param][name] = saved.to(device, wide(saved.dtype), copy=True)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded)
+        state.clear()
+        state.update(self.state)
+        self.param_groups, self.state = groups, state
+
+    def __getstate__(self) -> dict[str, Any]:
+        private = ("_make", "_has_owners", "_owners", "_loads")
+        public = ("parts", "max_grad_norm", "grad_norm", "step_skipped", "steps_shards")
+        return {**super().__getstate__(), **{key: vars(self)[key] for key in (*private, *public)}}
+
+    def _adopt(self) -> None:
+        """Take in the parameters that are new, with any state that the parts made at once."""
+        known = {param for group in self.param_groups for param in group["params"]}
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+        for part in reversed(with_inner(self.parts)):  # schedulers look for "betas" there
+            self.defaults.update(getattr(part, "defaults", {}))
+        share_state(self.parts, self.state)
+        new = [p for group in self.param_groups for p in group["params"] if p not in known]
+        for param in sorted(new, key=lambda param: -param.numel()):
+            if self._has_owners:
+                self._owners[param] = owner = self._loads.index(min(self._loads))
+                self._loads[owner] += param.numel()
+            state = self.state.pop(param, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    state[key] = (_whole(value) if self._has_owners else value).to(
+                        wide(value.dtype)
+                    )
+            if state and self.holds(param):
+                self.state[param] = state
+
+    def _clip(self, params: list[Tensor]) -> bool:
+        """Whether to go on with the step."""
+        self.grad_norm, self.step_skipped = None, False
+        if self.max_grad_norm is None or not params:
+            return True
+        grads: list[Any] = [param.grad for param in params]
+        values = [grad.coalesce().values() if grad.is_sparse else _local(grad) for grad in grads]
+        norms = [torch.linalg.vector_norm(part, dtype=wide(part.dtype)) for part in values]
+        squares = torch.stack(norms).square().sum()
+        if isinstance(grads[0], DTensor):
+            dist.all_reduce(squares)
+        self.grad_norm = squares.sqrt()
+        norm = float(self.grad_norm)
+        self.step_skipped = not math.isfinite(norm)
+        if not self.step_skipped and norm > self.max_grad_norm:
+            for grad in grads:
+                _local(grad).mul_(self.max_grad_norm / (norm + 1e-6))
+        return not self.step_skipped
+
+    def _update(self, params: list[Tensor]) -> None:
+        view = _local if self.steps_shards else _whole
+        stand_ins: dict[Tensor, Tensor] = {}
+        for param in params:
+            weight, grad = view(param), view(param.grad)  # all ranks take part in a gather
+            if self.holds(param):
+                stand_ins[param] = self._stand_in(param, weight, grad)
+        try:
+            with standing_in(self.parts, self.state, stand_ins):
+                for part in self.parts:
+                    part.step()
+        finally:
+            for param, stand_in in stand_ins.items():
+                self._put_away(param, stand_in)
+        for param in params:
+            self._write(param, stand_ins.pop(param, None))
+
+    def _stand_in(self, param: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        state = self.state.get(param, {})
+        state.update({key: _local(value) for key, value in state.items()})
+        master = state.pop(_MASTER, None)  # optimizers take a state that is not empty as started
+        if wide(param.dtype) != param.dtype:
+            if master is None:
+                master = weight.float()
+            else:  # a weight that the user has written wins
+                torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+            weight, grad = master, grad.float()
+        if weight is not param:
+            weight = weight.detach().requires_grad_()
+            weight.grad = grad
+        return weight
+
+    def _put_away(self, param: Any, stand_in: Tensor) -> None:
+        if stand_in is not param:
+            stand_in.grad = None
+        if stand_in.dtype != param.dtype:
+            self.state[param][_MASTER] = stand_in.detach()
+        state = self.state.get(param, {}) if self.steps_shards else {}
+        for key, value in state.items():
+            if type(value) is Tensor and value.ndim:
+                state[key] = DTensor.from_local(
+                    value,
+                    param.device_mesh,
+                    param.placements,
+                    shape=param.shape,
+                    stride=param.stride(),
+                )
+
+    def _write(self, param: Any, stand_in: Tensor | None) -> None:
+        if self._has_owners and isinstance(param, DTensor):
+            whole = torch.empty(param.shape, dtype=param.dtype, device=param.device)
+            if stand_in is not None:
+                whole.copy_(stand_in)
+            _buffers.broadcast(whole, self._owners[param])
+            mesh, placements = param.device_mesh, param.placements
+            _local(param).copy_(
+                _local(distribute_tensor(whole, mesh, placements, src_data_rank=None))
+            )
+            return
+        if stand_in is not None and stand_in.dtype != param.dtype:
+            _local(param).copy_(stand_in)
+        if self._has_owners:
+            _buffers.broadcast(param, self._owners[param])
+
+
+def _local(tensor: Any) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _listed(group: dict[str, Any]) -> list[Tensor]:
+    params: Tensor | Iterable[Tensor] = group["params"]
+    return [params] if isinstance(params, Tensor) else list(params)
+
+
+def _averaged(closure: Callable[[], Any]) -> Callable[[], Tensor]:
+    """A search decides by the loss, and ranks must decide alike."""
+
+    def run() -> Tensor:
+        loss = torch.as_tensor(closure()).detach().clone()
+        if position()[1] > 1:
+            dist.all_reduce(loss.div_(position()[1]))
+        return loss
+
+    return run

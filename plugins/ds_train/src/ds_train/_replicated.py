@@ -1,0 +1,164 @@
+"""Stages 0 and 1: DDP, made to average every gradient that a step uses.
+
+DDP expects one backward pass for each forward pass, reaching just the parameters behind its
+outputs. Loops also add penalties, call backward twice, and go around the wrapper.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from ds_accel import DsAccelError
+from ds_train import _buffers, _hooks, _names
+from ds_train._process_group import extremes, fingerprint
+
+# Other methods are left behind `.module`, since they might train without the wrapper.
+_PASSED_ON = frozenset({"config", "generate", "generation_config", "save_pretrained"})
+
+
+class Replicated(DistributedDataParallel):
+    def __init__(self, module: nn.Module, find_unused_parameters: bool) -> None:
+        super().__init__(
+            module,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=find_unused_parameters,
+        )
+        self._averaging = _Averaging(self)
+
+    def connect(self, optimizer: Optimizer) -> None:
+        if dist.get_world_size() > 1:
+            _hooks.before_update(optimizer, self._before_update)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name) if name in _PASSED_ON else super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_averaging"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._averaging = _Averaging(self)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _post_forward(self, output: Any) -> Any:
+        output = super()._post_forward(output)
+        if torch.is_grad_enabled():
+            self._refuse_new_parameters()
+            self._averaging.after_forward(output, self.require_backward_grad_sync)
+        return output
+
+    def _before_update(self) -> None:
+        self._refuse_new_parameters()
+        averaging = self._averaging
+        pending = [int(flag) for flag in averaging.take_pending()]
+        # Ranks that have joined take part in no collectives but DDP's own.
+        if self.find_unused_parameters and not self._join_config.enable:
+            self._assign_modules_buffers()
+            facts = [fingerprint(_buffers.describe(self.named_module_buffers)), *pending]
+            lowest, (highest, *pending) = extremes(facts, averaging.device)
+            if lowest[0] != highest:
+                _buffers.name_the_difference(self.named_module_buffers)
+        for param, is_pending in zip(averaging.params, pending, strict=True):
+            if is_pending:
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+                dist.all_reduce(param.grad.div_(dist.get_world_size()))
+
+    def _refuse_new_parameters(self) -> None:
+        if dist.get_world_size() == 1:
+            return
+        for name, param in self.module.named_parameters():
+            known = param in self._averaging.known or name in self.parameters_to_ignore
+            if param.requires_grad and not known:
+                raise DsAccelError(
+                    f"{name} was frozen or absent at prepare(), so stages 0 and 1 cannot train "
+                    "it; add it before prepare(), and freeze it afterwards"
+                )
+
+    def _assign_modules_buffers(self) -> None:
+        ignored = set(map(_names.plain, self.parameters_to_ignore))
+        buffers = _buffers.persistent(self.module)
+        self.named_module_buffers = {n: b for n, b in buffers.items() if n not in ignored}
+        self.modules_buffers = list(self.named_module_buffers.values())
+
+    def _sync_module_buffers(self, authoritative_rank: int) -> None:
+        _buffers.require_same(self.named_module_buffers, self._averaging.device)
+        super()._sync_module_buffers(authoritative_rank)
+
+
+class _Averaging:
+    """Tells the reducer what each backward pass really reaches, and notes what it did not average.
+
+    Averaging again what is already an average changes nothing, so those can wait for the step.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.params: list[Tensor] = model._build_params_for_reducer()[0]
+        self.known, self.device = set(self.params), self.params[0].device
+        self._reducer, self._finds_unused = model.reducer, model.find_unused_parameters
+        self._nodes = list(map(_hooks.accumulator, self.params))
+        for index, node in enumerate(self._nodes):
+            node.register_prehook(_hooks.weakly(self._accumulate, index))
+        with torch.enable_grad():  # the reducer finds parameters by walking back from tensors
+            self._handles = [param.unsqueeze(0)[:0].sum() for param in self.params]
+        self._pending: set[int] = set()
+        self._expected = False  # the reducer waits for a backward pass
+        self._end()
+
+    def after_forward(self, output: Any, synchronized: bool) -> None:
+        if _hooks.current_backward() == _hooks.NO_BACKWARD:
+            self._end()  # a backward pass that raised did not
+        self._expected |= synchronized
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(_hooks.weakly(self._reach_output, synchronized))
+
+    def take_pending(self) -> list[bool]:
+        pending, self._pending = self._pending, set()
+        return [i in pending and param.grad is not None for i, param in enumerate(self.params)]
+
+    def _begin(self) -> None:
+        if self._backward == _hooks.NO_BACKWARD:
+            self._backward = _hooks.current_backward()
+            _hooks.after_backward(self._end)
+
+    def _end(self) -> None:
+        self._backward = _hooks.NO_BACKWARD
+        self._through_output = self._reducing = False
+        self._done: set[int] = set()
+
+    def _reach_output(self, synchronized: bool, grad: Tensor) -> None:
+        self._begin()
+        self._through_output |= synchronized
+
+    def _accumulate(self, index: int, grads: tuple[Tensor | None]) -> None:
+        if self._reducing:
+            return
+        self._begin()
+        # Reentrant checkpointing nests passes, and an inner one cannot see the whole graph.
+        can_redirect = self._finds_unused and self._backward == _hooks.current_backward()
+        if self._expected or (self._through_output and can_redirect):
+            if can_redirect:
+                self._redirect()
+            self._reducing, self._expected, self._pending = True, False, set()
+        else:
+            self._done.add(index)
+            if grads[0] is not None:
+                self._pending.add(index)
+
+    def _redirect(self) -> None:
+        ahead = [i for i, node in enumerate(self._nodes) if _hooks.will_reach(node)]
+        self._reducer.prepare_for_backward([self._handles[i] for i in ahead if i not in self._done])
+        # The reducer would count as used a parameter whose gradient has since been set to None.
+        has_grad = [param.grad is not None for param in self.params]
+        self._reducer._get_local_used_map().copy_(torch.tensor(has_grad, device="cpu"))

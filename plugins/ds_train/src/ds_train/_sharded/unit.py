@@ -1,0 +1,123 @@
+"""One module that FSDP2 gathers as a whole. All use of FSDP's private state is here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+def shard(module: nn.Module, mesh: DeviceMesh, reshard: bool) -> None:
+    for param in module.parameters():
+        if not param.is_contiguous():
+            param.data = param.data.contiguous()
+    fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+
+
+class Unit:
+    def __init__(self, module: Any, name: str) -> None:
+        self.module, self.name = module, name or "the model"
+        self.caller: object = None  # the module whose call has this unit gathered
+        self.error_before: BaseException | None = None  # being handled when that call began
+        self._state = state = module._get_fsdp_state()
+        self._group = state._fsdp_param_group
+        self._params = self._group.fsdp_params if self._group else []
+        state._lazy_init()  # or the first unit to run would take itself for the root
+        state._pre_forward_hook_handle.remove()  # `Passes` calls these
+        state._post_forward_hook_handle.remove()
+        # FSDP keeps the tensors of its first gather. Made now, they can take hooks, and cannot
+        # become inference tensors.
+        for param in self._params:
+            param.init_dtype_attrs(state._mp_policy)
+            data = param._sharded_param_data
+            size = dist.get_world_size()
+            param.init_all_gather_outputs([data.numel()], [data.dtype], size, data.device)
+            param.init_unsharded_param()
+            param.free_unsharded_param()
+        self.gathered: list[Tensor] = [param._unsharded_param for param in self._params]
+
+    @property
+    def real(self) -> list[Any]:
+        return [param.sharded_param for param in self._params]
+
+    @property
+    def frees_after_forward(self) -> bool:
+        return bool(self._group and self._group._reshard_after_forward)
+
+    def places(self) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+        for param in self._params:
+            info = param._module_info
+            modules = [info.module, *info.shared_modules]
+            for place in zip(modules, [info.param_name, *info.shared_param_names], strict=True):
+                yield place, param.sharded_param
+
+    def before_forward(self, args: Any, kwargs: Any) -> Any:
+        return self._state._pre_forward(self.module, args, kwargs)
+
+    def after_forward(self, output: Any) -> Any:
+        return self._state._post_forward(self.module, (), output)
+
+    def before_backward(self, grad: Tensor) -> None:
+        self._state._pre_backward(grad)
+
+    def show(self, gathered: bool) -> None:
+        """Choose what the modules hold while the weights are gathered. It moves no data."""
+        if self._group and self._group.is_unsharded:
+            for param, whole in zip(self._params, self.gathered, strict=True):
+                param._setattr_on_modules(whole if gathered else param.sharded_param)
+
+    def follow_freezing(self) -> None:
+        for real, whole in zip(self.real, self.gathered, strict=True):
+            whole.requires_grad_(real.requires_grad)
+        if self._group:
+            self._group._init_mp_dtypes()
+
+    def reshard(self) -> None:
+        self.caller, self._state._training_state = None, TrainingState.IDLE
+        if self._group:
+            self._group._training_state = TrainingState.IDLE
+            self._group.reshard()
+
+    def cancel_prefetching(self) -> None:
+        if self._group:
+            self._group._post_forward_indices.clear()
+
+    def put_off_reduction(self) -> None:
+        """Gather now, so that the backward pass itself needs no collective for this unit."""
+        self.module.unshard()
+        self._group.reduce_grads = self._group.reshard_after_backward = False
+
+    def allow_reduction(self) -> None:
+        """FSDP then reduces this unit when the backward pass ends."""
+        self._group.reduce_grads = self._group.reshard_after_backward = True
+        self._group._training_state = TrainingState.IDLE
+
+    # These are for the root, whose state covers all units.
+
+    def queue_final_reduction(self) -> None:
+        self._state._register_root_post_backward_final_callback()
+
+    def fill_gaps(self) -> bool:
+        """Have FSDP reduce zeros for parameters that this rank did not use, if it can."""
+        if can := hasattr(self.module, "set_reduce_scatter_unused_params"):
+            self.module.set_reduce_scatter_unused_params(True)
+        return can
+
+    def forget_passes(self) -> None:
+        """FSDP lists each forward pass until a backward one ends, and is left midway by errors."""
+        context, communication = self._state._state_ctx, self._state._comm_ctx
+        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+        communication.post_forward_order.clear()
+        for state in context.all_states:
+            if group := state._fsdp_param_group:
+                group._post_forward_indices.clear()
+                if group._all_gather_result is not None:  # a prefetch, soon to be out of date
+                    with torch.no_grad():
+                        group.wait_for_unshard()
+                    group._to_sharded()
