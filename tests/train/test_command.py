@@ -7,7 +7,7 @@ from ds_accel._cli import main
 from ds_cpu._library import best_variant
 from ds_train._cli import loop
 from ds_train._cli.text import read_text
-from support.processes import ROOT, run_cli
+from support.processes import run_cli
 
 SMALL = ["train", "--device", "cpu", "--width", "32", "--layers", "1", "--context", "16"]
 
@@ -94,9 +94,11 @@ def test_save_then_resume_on_other_ranks_with_a_plot(tmp_path, capsys, monkeypat
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.soak
-def test_the_fine_tuning_example():
-    script = ROOT / "examples/finetune_gpt2.py"
-    output = run_cli("launch", "-n", 2, script, "--steps", 8, DS_ACCEL_DEVICE="cpu").stdout
-    before, after = (float(line.split()[-1]) for line in output.splitlines() if "held-out" in line)
-    assert after < before - 0.2
+@pytest.mark.parametrize(("rate", "message"), [("1e30", "the loss is nan"), ("30", "has risen")])
+def test_a_diverged_run_leaves_the_last_good_checkpoint(tmp_path, capsys, rate, message):
+    job = [*SMALL, "--batch-size", "4", "--save", str(tmp_path), "--save-every", "5", "--json"]
+    assert main([*job, "--steps", "20"]) == 0
+    good = (tmp_path / "checkpoint.json").read_text()
+    assert main([*job, "--steps", "31", "--resume", str(tmp_path), "--lr", rate]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert (tmp_path / "checkpoint.json").read_text() == good

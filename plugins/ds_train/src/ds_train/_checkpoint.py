@@ -120,13 +120,14 @@ def load_checkpoint(
 
 
 @contextlib.contextmanager
-def opened(root: Path) -> Iterator[data.Stored]:
-    """A checkpoint that is whole, and that no save replaces meanwhile."""
+def opened(root: Path, tensors: bool = True) -> Iterator[data.Stored]:
+    """A checkpoint that no save replaces meanwhile. It is verified, `tensors` too if asked."""
     rank, size = position()
     with contextlib.ExitStack() as stack:
         on_rank_0(lambda: stack.enter_context(disk.lock_for_loading(root)))
         manifest = on_every_rank(lambda: disk.read_manifest(root))[0]
-        on_every_rank(lambda: disk.verify(manifest, sorted(manifest.checksums)[rank::size]))
+        files = sorted(manifest.checksums) if tensors else [".metadata", disk.REST]
+        on_every_rank(lambda: disk.verify(manifest, files[rank::size]))
         yield local(lambda: data.Stored(manifest.data))
 
 

@@ -42,9 +42,9 @@ class Stored:
     """`entries` describes each tensor. Its keys have no wrappers' names, though a file's may."""
 
     def __init__(self, data: Path) -> None:
-        self._reader: Any = dcp.FileSystemReader(data)
-        self._reader.read_metadata = functools.cache(self._reader.read_metadata)
-        listed = self._reader.read_metadata().state_dict_metadata
+        reader: Any = dcp.FileSystemReader(data)
+        reader.read_metadata = functools.cache(reader.read_metadata)  # an export reads many times
+        self._reader, listed = reader, reader.read_metadata().state_dict_metadata
         self._keys = {"/".join(map(plain, key.split("/"))): key for key in listed}
         self.entries: dict[str, Any] = {key: listed[old] for key, old in self._keys.items()}
         self.rest = torch.load(data / REST, map_location="cpu", weights_only=True)

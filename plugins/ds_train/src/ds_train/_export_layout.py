@@ -105,7 +105,7 @@ def _has_new_embeddings(base: Any) -> bool:
     """Trained or resized. peft would ask the hub, which a save must not wait for."""
     if not _pretrained.is_transformers(base):
         return False
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
         layer = getattr(layer, "base_layer", layer)

@@ -5,5 +5,11 @@ from ds_accel import Command, hookimpl
 
 @hookimpl
 def ds_commands() -> list[Command]:
-    summary = "train a small model, and report the kernel, speed and where the time went"
-    return [Command(name="train", help=summary, load="ds_train._cli.options:main")]
+    return [
+        Command(name=name, help=summary, load=f"ds_train._cli.{name}:main")
+        for name, summary in {
+            "train": "train a small model, and report the kernel, speed and where the time went",
+            "finetune": "fine-tune a pretrained language model on text or chats, and export it",
+            "export": "turn a checkpoint into safetensors that transformers or peft open",
+        }.items()
+    ]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ds_accel
 from ds_accel.distributed import ensure_process_group
-from ds_train import _buffers, _meta, _placement, _units
+from ds_train import _buffers, _meta, _placement, _trainers, _units
 from ds_train._optimizers import Recipe
 from ds_train._process_group import local, require_agreement
 from ds_train._replicated import Replicated
@@ -99,10 +99,11 @@ def prepare(
     built = recipe.build(_resolved(model, groups), stage, device)
     if stage >= 2:
         _sharded.connect(model, built, device, find_unused_parameters)
-        return model, built
-    replicated = Replicated(model, find_unused_parameters)
-    replicated.connect(built)
-    return replicated, built
+    else:
+        model = Replicated(model, find_unused_parameters)
+        model.connect(built)
+    _trainers.guard(model)
+    return model, built
 
 
 def is_prepared(model: nn.Module) -> bool:

@@ -4,6 +4,8 @@ DDP expects one backward pass for each forward pass, reaching just the parameter
 outputs. Loops also add penalties, call backward twice, and go around the wrapper.
 """
 
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 from typing import Any
@@ -102,6 +104,8 @@ class _Averaging:
     Averaging again what is already an average changes nothing, so those can wait for the step.
     """
 
+    _backward: int
+
     def __init__(self, model: Any) -> None:
         self.params: list[Tensor] = model._build_params_for_reducer()[0]
         self.known, self.device = set(self.params), self.params[0].device
@@ -111,7 +115,8 @@ class _Averaging:
             node.register_prehook(_hooks.weakly(self._accumulate, index))
         with torch.enable_grad():  # the reducer finds parameters by walking back from tensors
             self._handles = [param.unsqueeze(0)[:0].sum() for param in self.params]
-        self._pending: set[int] = set()
+        self._pending: set[int] = set()  # with a gradient that has not been averaged
+        self._marked: set[int] = set()  # counted as used by the reducer, since it last ran
         self._expected = False  # the reducer waits for a backward pass
         self._end()
 
@@ -148,17 +153,23 @@ class _Averaging:
         # Reentrant checkpointing nests passes, and an inner one cannot see the whole graph.
         can_redirect = self._finds_unused and self._backward == _hooks.current_backward()
         if self._expected or (self._through_output and can_redirect):
+            self._reducing, self._expected = True, False
             if can_redirect:
                 self._redirect()
-            self._reducing, self._expected, self._pending = True, False, set()
+            self._pending, self._marked = set(), set()
         else:
             self._done.add(index)
             if grads[0] is not None:
                 self._pending.add(index)
+            if grads[0] is not None or self.params[index].grad is not None:
+                self._marked.add(index)
 
     def _redirect(self) -> None:
+        kept = [self._handles[i] for i in self._marked if self.params[i].grad is not None]
+        if len(kept) < len(self._marked):
+            # The reducer fails on a mark whose gradient has since been set to None. It can only
+            # forget all marks, so adding zeros marks the others again.
+            self._reducer._reset_state()
+            torch.autograd.backward(kept, retain_graph=True)
         ahead = [i for i, node in enumerate(self._nodes) if _hooks.will_reach(node)]
         self._reducer.prepare_for_backward([self._handles[i] for i in ahead if i not in self._done])
-        # The reducer would count as used a parameter whose gradient has since been set to None.
-        has_grad = [param.grad is not None for param in self.params]
-        self._reducer._get_local_used_map().copy_(torch.tensor(has_grad, device="cpu"))

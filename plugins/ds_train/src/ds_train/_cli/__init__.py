@@ -1,1 +1,1 @@
-"""`ds-accel train`."""
+"""`ds-accel train`, `finetune` and `export`."""

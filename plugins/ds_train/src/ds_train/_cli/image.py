@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
-from ds_train._cli.text import Batch
+from ds_train._cli.task import Batch, SampledTask
 
 _TRAINING_FILES = [f"data_batch_{number}" for number in range(1, 6)]
 _RECORD_BYTES = 1 + 3 * 32 * 32
@@ -82,11 +82,11 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
     )
 
 
-class ImageTask:
+class ImageTask(SampledTask):
     unit = "images"
-    units_per_example = 1
 
     def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(options)
         self._training, self._held_out = read_cifar(options.data) if options.data else read_digits()
         name = f"CIFAR-10 in {options.data}" if options.data else "scikit-learn's digits"
         counts = len(self._training[1]), len(self._held_out[1])
@@ -100,7 +100,7 @@ class ImageTask:
             width, side = min(2 * width, 256), side // 2
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * side * side, 10))
 
-    def batch(self, size: int, generator: torch.Generator) -> Batch:
+    def draw(self, size: int, generator: torch.Generator) -> Batch:
         images, labels = self._training
         rows = torch.randint(len(labels), (size,), generator=generator)
         return _scaled(images[rows]), labels[rows]

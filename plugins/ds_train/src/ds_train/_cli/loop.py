@@ -1,4 +1,4 @@
-"""The training loop of `ds-accel train`, as one rank runs it."""
+"""The training loop of `ds-accel train` and `finetune`, as one rank runs it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import math
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,19 +17,16 @@ import ds_train
 from ds_accel import DsAccelError, distributed, ops
 from ds_accel.host import HostAccelerator
 from ds_train import _buffers
-from ds_train._cli.image import ImageTask
+from ds_train._checkpoint import opened
 from ds_train._cli.optimizers import set_up
 from ds_train._cli.report import Report
-from ds_train._cli.text import TextTask
+from ds_train._cli.task import IGNORED, Batch, Task
+from ds_train._process_group import on_every_rank
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_EVALUATION_BATCH = 128
-# A resumed run must be the same run: these decide its model and its batches.
-_IDENTITY = ("task", "context", "width", "layers", "heads", "seed", "batch_size")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def train(options: argparse.Namespace) -> None:
-    task = (ImageTask if options.task == "image" else TextTask)(options)
+def run(options: argparse.Namespace, task: Task) -> None:
     accelerator = ds_accel.get_accelerator()
     if isinstance(accelerator, HostAccelerator) and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), accelerator.core_count()))
@@ -40,14 +38,17 @@ def train(options: argparse.Namespace) -> None:
 
 
 class _Run:
-    def __init__(self, options: argparse.Namespace, task: TextTask | ImageTask) -> None:
+    def __init__(self, options: argparse.Namespace, task: Task) -> None:
         self.options, self.task = options, task
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.accelerator = accelerator = ds_accel.get_accelerator()
-        self.device, dtype = accelerator.device(), _DTYPES[options.dtype]
+        self.device, dtype = accelerator.device(), DTYPES[options.dtype]
         self.timer = accelerator.timer()
         torch.manual_seed(options.seed)
-        self.model, self.optimizer = set_up(task.model(), dtype, options)
+        try:
+            self.model, self.optimizer = set_up(task, dtype, options)
+        except ValueError as error:  # about the user's weights, or a model that cannot be sharded
+            raise DsAccelError(str(error)) from error
         self.on_ddp = options.optimizer == "adamw" and options.stage < 2
         self.talks_itself = options.optimizer != "adamw"
         method = options.optimizer if self.talks_itself else f"stage {options.stage}"
@@ -62,49 +63,57 @@ class _Run:
             "setup": f"{setup}{self.ranks} rank{'s' * (self.ranks > 1)} on {dist.get_backend()}",
             "kernel": kernel,
             "parameters": self.parameter_count,
+            **task.describe_model(self.model),
             "data": task.description,
         }
         self.report = Report(options, self.rank, heading)
-        self.identity = {name: getattr(options, name) for name in _IDENTITY}
+        self.count = 0  # of tokens or images, over all ranks
+        for note in task.notes:
+            self.report.note(note)
 
     def train(self) -> None:
         options = self.options
         done = self._resume() if options.resume else 0
-        self._evaluate(done)
+        self.report.evaluation(done, *self._evaluate(done))
         if options.save and options.save != options.resume:
             self._save(done)  # finds a folder that cannot be written before any work is lost
         throttle = self.accelerator.throttle(2)
         for step in self.report.steps(done):
             with throttle:
                 self._step(step)
-            if step % options.eval_every == 0 or step == options.steps:
-                self._evaluate(step)
-            if options.save and (step % options.save_every == 0 or step == options.steps):
+            reports = step % options.eval_every == 0 or step == options.steps
+            saves = options.save and (step % options.save_every == 0 or step == options.steps)
+            if reports or saves:
+                loss, accuracy = self._evaluate(step)
+            if reports:
+                self.report.evaluation(step, loss, accuracy)
+            if saves and self._is_sound(step, loss):
                 self._save(step)
-        count = (options.steps - done) * options.batch_size * self.task.units_per_example
+        if self.task.export is not None:
+            with self.timer.section("export"):
+                self.report.note(self.task.export(self.model))
         if self.talks_itself:
-            ring = 2 * (self.ranks - 1) * 4 * self.parameter_count // self.ranks
+            trained = sum(param.numel() for param in self.model.parameters() if param.requires_grad)
+            ring = 2 * (self.ranks - 1) * 4 * trained // self.ranks
             self.report.traffic(self.optimizer.bytes_sent, ring * (options.steps - done))
-        self.report.finish(self.task.unit, count, self.timer.totals())
+        self.report.finish(self.task.unit, self.count, self.timer.totals(), self._peak_memory())
 
     def _step(self, step: int) -> None:
         options, timer = self.options, self.timer
         with timer.section("data"):
             # Every rank draws the whole batch, so the data is the same at any world size.
-            generator = torch.Generator().manual_seed(options.seed * 1_000_003 + step)
+            batch = self.task.batch(step)
+            self.count += self.task.count(batch[0])
+            share = self.ranks / int((batch[1] != IGNORED).sum())
             inputs, targets = (
-                tensor.tensor_split(self.ranks)[self.rank]
-                .to(self.device)
-                .tensor_split(options.accumulate)
-                for tensor in self.task.batch(options.batch_size, generator)
+                tensor.tensor_split(self.ranks)[self.rank].tensor_split(options.accumulate)
+                for tensor in batch
             )
-        for number, (examples, answers) in enumerate(zip(inputs, targets, strict=True), start=1):
-            # Putting off the reduction would cost stages 2 and 3 their sharded gradients.
+        for number, part in enumerate(zip(inputs, targets, strict=True), start=1):
             put_off = number < options.accumulate and self.on_ddp
             with self.model.no_sync() if put_off else contextlib.nullcontext():
                 with timer.section("forward"):
-                    share = len(examples) * self.ranks / options.batch_size
-                    loss = _losses(self.model(examples), answers).mean() * share
+                    loss = _losses(*self.task.predict(self.model, part, self.device)).sum() * share
                 with timer.section("backward"):
                     loss.backward()
         with timer.section("optimizer"):
@@ -112,46 +121,84 @@ class _Run:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
-    def _evaluate(self, step: int) -> None:
+    def _evaluate(self, step: int) -> tuple[float, float]:
         if self.talks_itself:
             self.optimizer.synchronize()
-            for buffer in self.model.buffers():  # as DDP would
-                _buffers.broadcast(buffer)
-        self.model.eval()
-        with self.timer.section("evaluation"), torch.no_grad():
-            inputs, targets = self.task.held_out()
-            sums = torch.zeros(2, device=self.device)
-            for rows in torch.arange(len(inputs)).split(_EVALUATION_BATCH * self.ranks):
-                mine = rows.tensor_split(self.ranks)[self.rank]
-                # A rank with nothing left must still join the others' forward pass.
-                logits = self.model(inputs[mine if len(mine) else rows[:1]].to(self.device))
-                logits, answers = logits[: len(mine)], targets[mine].to(self.device)
-                sums[0] += _losses(logits, answers).sum()
-                sums[1] += (logits.argmax(-1) == answers).sum()
-            dist.all_reduce(sums)
-            loss, accuracy = (sums / targets.numel()).tolist()
-        self.model.train()
+            _buffers.synchronize(self.model, self.device)  # as DDP would
+        loss, accuracy = self._measure(self.task.held_out())
         if not math.isfinite(loss):
             raise DsAccelError(f"the loss is {loss} at step {step}; lower --lr")
-        self.report.evaluation(step, loss, accuracy)
+        return loss, accuracy
+
+    def _measure(self, batch: Batch) -> tuple[float, float]:
+        inputs, targets = batch
+        self.model.eval()
+        with self.timer.section("evaluation"), torch.no_grad():
+            sums = torch.zeros(2, device=self.device)
+            for rows in torch.arange(len(inputs)).split(self.task.evaluation_batch * self.ranks):
+                mine = rows.tensor_split(self.ranks)[self.rank]
+                # A rank with nothing left must still join the others' forward pass.
+                taken = mine if len(mine) else rows[:1]
+                part = inputs[taken], targets[taken]
+                logits, answers = self.task.predict(self.model, part, self.device)
+                if len(mine):
+                    sums[0] += _losses(logits, answers).sum()
+                    sums[1] += (logits.argmax(-1) == answers).sum()
+            dist.all_reduce(sums)
+            loss, accuracy = (sums / int((targets != IGNORED).sum())).tolist()
+        self.model.train()
+        return loss, accuracy
+
+    def _is_sound(self, step: int, loss: float) -> bool:
+        """A model that has only overfitted still knows the batch that it has just seen."""
+        best = min(self.report.losses.values())
+        limit = 1.5 * best + 1
+        if loss <= limit or self._measure(self.task.batch(step))[0] <= limit:
+            return True
+        message = f"the loss has risen from {best:.3f} to {loss:.3f}, so step {step} is not saved"
+        if step == self.options.steps:
+            raise DsAccelError(f"{message}; lower --lr")
+        self.report.note(message)
+        return False
 
     def _save(self, step: int) -> None:
-        extra = {"step": step, "run": self.identity, "losses": self.report.losses}
+        run, losses = self.task.identity, self.report.losses
+        extra = {"step": step, "run": run, "losses": losses, "lr": self.options.lr}
         with self.timer.section("saving"):
-            ds_train.save_checkpoint(self.options.save, self.model, self.optimizer, extra)
+            ds_train.save_checkpoint(
+                self.options.save, self.model, self.optimizer, extra, exclude_frozen=True
+            )
 
     def _resume(self) -> int:
-        extra = ds_train.load_checkpoint(self.options.resume, self.model, self.optimizer)
-        if not isinstance(extra, dict) or "run" not in extra:
-            raise DsAccelError(f"{self.options.resume} was not saved by ds-accel train")
-        for name, value in self.identity.items():
-            if extra["run"][name] != value:
-                flag = f"--{name.replace('_', '-')}"
-                raise DsAccelError(f"the checkpoint was made with {flag} {extra['run'][name]}")
-        if extra["step"] > self.options.steps:
-            raise DsAccelError(f"the checkpoint is at step {extra['step']}; raise --steps")
+        folder = self.options.resume
+        with opened(folder, tensors=False) as stored:
+            self._check_same_run(stored.rest["extra"])
+        extra = ds_train.load_checkpoint(folder, self.model, self.optimizer)
         self.report.losses.update(extra["losses"])
+        self.report.note(f"resuming from step {extra['step']} in {folder}")
         return int(extra["step"])
+
+    def _check_same_run(self, extra: Any) -> None:
+        options, identity = self.options, self.task.identity
+        run = extra.get("run") if isinstance(extra, dict) else None
+        if not isinstance(run, dict) or run.keys() != identity.keys():
+            raise DsAccelError(f"{options.resume} was not saved by ds-accel {options.command}")
+        anew = f"; to start anew, remove {options.resume} or use another folder"
+        for name, value in identity.items():
+            if run[name] != value:
+                flag = f"--{name.replace('_', '-')}"
+                given = f"with {flag} {run[name]}" if run[name] is not None else f"without {flag}"
+                raise DsAccelError(f"the checkpoint was made {given}{anew}")
+        is_finished = extra["step"] == options.steps and extra.get("lr", options.lr) != options.lr
+        if extra["step"] > options.steps or is_finished:
+            raise DsAccelError(f"the checkpoint is at step {extra['step']}; raise --steps{anew}")
+
+    def _peak_memory(self) -> int | None:
+        try:
+            mine = self.accelerator.max_memory_allocated()
+        except ds_accel.DeviceError:  # some sandboxes do not tell
+            mine = 0
+        return max(on_every_rank(lambda: mine)) or None
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The arguments of `ds-accel train`. Imports no torch, so help and mistakes answer at once."""
+"""The arguments that `train` and `finetune` share. Imports no torch, so mistakes answer at once."""
 
 from __future__ import annotations
 
@@ -12,19 +12,7 @@ from pathlib import Path
 
 from ds_train._checkpoint_folder import MANIFEST
 
-_PEAK_RATES = {
-    "adamw": 3e-3,
-    "lamb": 3e-2,
-    "onebit-adam": 3e-3,
-    "onebit-lamb": 3e-2,
-    "zero-one-adam": 3e-3,
-}
-_TEXT_MODEL = {
-    "context": (64, "bytes in a sequence"),
-    "width": (128, "hidden size"),
-    "layers": (3, "transformer blocks"),
-    "heads": (4, "attention heads"),
-}
+OPTIMIZERS = ("adamw", "lamb", "onebit-adam", "onebit-lamb", "zero-one-adam")
 
 
 def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -41,48 +29,55 @@ def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[
     return parse
 
 
-_count = _number(int, 1)
-_positive = _number(float, math.ulp(0))
+count = _number(int, 1)
+positive = _number(float, math.ulp(0))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="ds-accel train",
-        description="Train a byte-level transformer on text, or a CNN on images.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
-    add = parser.add_argument
-    add("--task", choices=["text", "image"], default="text", help="what to learn")
-    add("--data", type=Path, metavar="PATH", help="a text file or a CIFAR-10 folder; else built in")
-    add("--steps", type=_count, default=300, help="optimizer steps")
-    add("--batch-size", type=_count, default=32, help="examples in a step, over all ranks")
-    add("--accumulate", type=_count, default=1, help="passes into which a rank splits its share")
-    add("--optimizer", choices=_PEAK_RATES, default="adamw", help="the last three compress")
-    add("--freeze-step", type=_count, help="when compression sets in; else a sixth of the way")
-    add("--lr", type=_positive, help="peak learning rate; else 0.003, or 0.03 for LAMB")
-    add("--max-grad-norm", type=_positive, default=1.0, help="clip gradients to this norm")
-    add("--seed", type=_number(int, 0, 2**32), default=0, help="for the weights and the batches")
+class _Formatter(argparse.ArgumentDefaultsHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        says_nothing = action.default is None or action.default is False
+        return action.help if says_nothing else super()._get_help_string(action)
+
+
+def make_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"ds-accel {command}", None, description)
+    parser.formatter_class = _Formatter
+    parser.set_defaults(command=command)
+    return parser
+
+
+def add_shared(parser: argparse.ArgumentParser, rates: str, intervals: str = "") -> None:
+    """`rates` and `intervals` describe the defaults that depend on the run."""
+    add = parser.add_argument_group("training").add_argument
+    add("--steps", type=count, help="optimizer steps")
+    add("--batch-size", type=count, help="examples in a step, over all ranks")
+    add("--accumulate", type=count, default=1, help="passes into which a rank splits its share")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="the last three compress")
+    add("--freeze-step", type=count, help="when compression sets in; else a sixth of the way")
+    add("--lr", type=positive, help=f"peak learning rate; else {rates}")
+    add("--max-grad-norm", type=positive, default=1.0, help="clip gradients to this norm")
+    add("--seed", type=_number(int, 0, 2**32), default=0, help="for new weights and the batches")
     add = parser.add_argument_group("where and how").add_argument
     add("--device", help="a name from `ds-accel devices`; else the best one")
-    add("--ranks", type=_count, help="processes to start on this machine; else one")
+    add("--ranks", type=count, help="processes to start on this machine; else one")
     add("--stage", type=int, choices=range(4), default=0, help="ZeRO stage")
     add("--dtype", choices=["fp32", "bf16"], default="fp32", help="of weights and activations")
     add("--offload", action="store_true", help="keep the optimizer's state in host memory")
     add = parser.add_argument_group("output").add_argument
-    add("--eval-every", type=_count, default=50, help="steps between held-out evaluations")
+    add("--eval-every", type=count, help=f"steps between held-out evaluations{intervals}")
     add("--save", type=Path, metavar="DIR", help="keep the latest checkpoint here")
-    add("--save-every", type=_count, default=100, help="steps between saves; the last is saved too")
+    add("--save-every", type=count, help=f"steps between saves, and the last is saved{intervals}")
     add("--resume", type=Path, metavar="DIR", help="go on from this checkpoint")
     add("--plot", type=Path, metavar="FILE", help="draw the held-out loss, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print the report as JSON")
-    add = parser.add_argument_group("text model").add_argument
-    for name, (default, meaning) in _TEXT_MODEL.items():
-        add(f"--{name}", type=_count, default=default, help=meaning)
-    return parser
 
 
-def _mistake(options: argparse.Namespace) -> str | None:
-    ranks = int(os.environ.get("WORLD_SIZE") or options.ranks or 1)
+def ranks_of(options: argparse.Namespace) -> int:
+    return int(os.environ.get("WORLD_SIZE") or options.ranks or 1)
+
+
+def shared_mistake(options: argparse.Namespace) -> str | None:
+    ranks = ranks_of(options)
     if options.ranks not in (None, ranks):
         return f"--ranks {options.ranks} contradicts the launcher, which started {ranks}"
     if options.batch_size < ranks * options.accumulate:
@@ -93,11 +88,6 @@ def _mistake(options: argparse.Namespace) -> str | None:
         return f"--optimizer {options.optimizer} cannot be sharded or offloaded; use --stage 0"
     if options.freeze_step and options.optimizer in ("adamw", "lamb"):
         return f"--freeze-step is for the optimizers that compress, not {options.optimizer}"
-    if options.width % options.heads:
-        return f"--width {options.width} is not a multiple of --heads {options.heads}"
-    for name, (default, _) in _TEXT_MODEL.items():
-        if options.task != "text" and getattr(options, name) != default:
-            return f"--{name} is for the text task"
     resumes_there = (
         options.resume and options.save and options.resume.resolve() == options.save.resolve()
     )
@@ -111,18 +101,10 @@ def _mistake(options: argparse.Namespace) -> str | None:
     return None
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    if mistake := _mistake(options):
-        parser.error(mistake)
-    options.lr = options.lr or _PEAK_RATES[options.optimizer]
+def become_a_rank(options: argparse.Namespace, argv: Sequence[str]) -> None:
+    """Returns in a process that is to train. Any other turns into the launcher."""
     if options.device:
         os.environ["DS_ACCEL_DEVICE"] = options.device
     if (options.ranks or 1) > 1 and "WORLD_SIZE" not in os.environ:
-        launch = ["-m", "ds_accel", "launch", "-n", str(options.ranks)]
-        os.execv(sys.executable, [sys.executable, *launch, "-m", "--", "ds_accel", "train", *argv])
-    from ds_train._cli.loop import train
-
-    train(options)
-    return 0
+        launch = ["-m", "ds_accel", "launch", "-n", str(options.ranks), "-m", "--"]
+        os.execv(sys.executable, [sys.executable, *launch, "ds_accel", options.command, *argv])

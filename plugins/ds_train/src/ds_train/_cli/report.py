@@ -1,4 +1,4 @@
-"""What `ds-accel train` prints and plots. Only rank 0 speaks."""
+"""What a training command prints and plots. Only rank 0 speaks."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ds_accel import DsAccelError
+
+_BESIDE_TRAINING = ("evaluation", "saving", "export")
 
 
 class Report:
@@ -36,6 +38,11 @@ class Report:
         self.losses[step], self._accuracy = loss, accuracy
         self._say(f"step {step:>5}  held-out loss {loss:.3f}  accuracy {accuracy:.1%}")
 
+    def note(self, line: str) -> None:
+        """On stderr, so that it shows beside JSON too."""
+        if self._speaks:
+            tqdm.write(line, file=sys.stderr)
+
     def traffic(self, sent: int, uncompressed: int) -> None:
         self._heading.update(bytes_sent=sent, bytes_uncompressed=uncompressed)
         if sent:
@@ -43,15 +50,16 @@ class Report:
                 f"{sent / 1e6:,.1f} MB sent by each rank; fp32 takes {uncompressed / sent:.1f}x"
             )
 
-    def finish(self, unit: str, count: int, seconds: dict[str, float]) -> None:
-        training = sum(t for name, t in seconds.items() if name not in ("evaluation", "saving"))
+    def finish(self, unit: str, count: int, seconds: dict[str, float], peak: int | None) -> None:
+        training = sum(t for name, t in seconds.items() if name not in _BESIDE_TRAINING)
         speed = count / training if count else 0
-        self._say(f"{speed:,.0f} {unit} per second")
+        memory = f", peak memory {peak / 2**20:,.0f} MiB on a rank" if peak else ""
+        self._say(f"{speed:,.0f} {unit} per second{memory}")
         for name, spent in sorted(seconds.items(), key=lambda item: -item[1]):
             self._say(f"  {name:<11}{spent:7.2f} s {spent / sum(seconds.values()):6.1%}")
         if self._speaks and self._options.json:
             results = {"held_out_loss": self.losses, "held_out_accuracy": self._accuracy}
-            timing = {f"{unit}_per_second": speed, "seconds": seconds}
+            timing = {f"{unit}_per_second": speed, "seconds": seconds, "peak_memory_bytes": peak}
             print(json.dumps({**self._heading, **results, **timing}, indent=2))
         if self._speaks and self._options.plot:
             self._plot()

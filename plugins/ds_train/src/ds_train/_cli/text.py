@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
-
-Batch = tuple[Tensor, Tensor]
+from ds_train._cli.task import Batch, SampledTask
 
 _HELD_OUT_SHARE = 10  # the last tenth
 _HELD_OUT_SEQUENCES = 128
@@ -84,11 +83,11 @@ class ByteTransformer(nn.Module):
         return logits
 
 
-class TextTask:
+class TextTask(SampledTask):
     unit = "tokens"
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options = options
+        super().__init__(options)
         self.units_per_example = options.context
         data = read_text(options.data)
         name = str(options.data or "Python's help topics")
@@ -104,10 +103,10 @@ class TextTask:
         self.description = f"{name}, {len(data):,} bytes, the last tenth held out"
 
     def model(self) -> nn.Module:
-        options = self._options
+        options = self.options
         return ByteTransformer(options.context, options.width, options.layers, options.heads)
 
-    def batch(self, size: int, generator: torch.Generator) -> Batch:
+    def draw(self, size: int, generator: torch.Generator) -> Batch:
         rows = torch.randint(len(self._training), (size,), generator=generator)
         return _shifted(self._training[rows])
 

@@ -39,7 +39,8 @@ class Recipe:
             options = {"weight_decay": 1e-2, "decoupled_weight_decay": True, **options}
         if offload and factory not in (FusedAdam, FusedAdamW, CPUAdam):
             raise ValueError("offload=True steps with our Adam; leave out optimizer= or offload=")
-        self._factory = functools.partial(CPUAdam if offload else factory, **options)
+        chosen: Callable[..., Any] = CPUAdam if offload else factory
+        self._factory = functools.partial(chosen, **options)
 
     def check(self, groups: Groups, stage: int, has_bf16: bool) -> None:
         """Raise unless `build` will work. The model is left as it is."""

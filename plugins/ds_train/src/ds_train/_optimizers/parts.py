@@ -70,7 +70,7 @@ def standing_in(
 ) -> Iterator[None]:
     """Meanwhile the parts hold each stand-in for its parameter, and no other parameters."""
     groups = {id(g): g for part in with_inner(parts) for g in part.param_groups}.values()
-    before = [{k: g[k] for k in ("params", "param_names") if k in g} for g in groups]
+    before: Groups = [{k: g[k] for k in ("params", "param_names") if k in g} for g in groups]
     for group, columns in zip(groups, before, strict=True):
         kept = [index for index, param in enumerate(columns["params"]) if param in stand_ins]
         group.update({key: [column[index] for index in kept] for key, column in columns.items()})

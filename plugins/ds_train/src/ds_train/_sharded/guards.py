@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -125,13 +124,9 @@ def _pointing_to_export(module: Any) -> Callable[..., Any]:
 def _take_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Lets `load_state_dict` take whole tensors."""
     for name, param in module._parameters.items():
-        value = state.get(prefix + name)
+        value: Any = state.get(prefix + name)
         is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
-        if isinstance(param, DTensor) and is_whole and value.shape == param.shape:  # type: ignore[union-attr]
-            with torch.no_grad():
-                state[prefix + name] = distribute_tensor(
-                    state[prefix + name].detach(),
-                    param.device_mesh,
-                    param.placements,
-                    src_data_rank=None,
-                )
+        if isinstance(param, DTensor) and is_whole and value.shape == param.shape:
+            state[prefix + name] = distribute_tensor(
+                value.detach(), param.device_mesh, param.placements, src_data_rank=None
+            )
