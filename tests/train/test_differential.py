@@ -174,7 +174,11 @@ def compare(rank, kind, seed, stage, folder):
         where = f"{kind}, seed {seed}, stage {stage}, after {', '.join(history)}"
         for loop in (oracle, ours):
             loop.seen.clear()
-            action(loop, number)
+            try:
+                action(loop, number)
+            except Exception as error:
+                error.add_note(where)
+                raise
         assert all(a is b for a, b in zip(ours.model.parameters(), real, strict=True)), where
         expected = [values[rank] for values in oracle.seen if rank in values]
         assert [values[rank] for values in ours.seen] == pytest.approx(expected, rel=1e-3), where

@@ -127,13 +127,17 @@ class Gradients:
         """Units that only some ranks' losses reach are reduced at the end, in a fixed order."""
         reached = [any(map(_hooks.will_reach, nodes.values())) for nodes in self._nodes]
         _, everywhere, somewhere = self._compare(_BEFORE_BACKWARD, reached)
-        if everywhere != somewhere:
-            self._require_gaps_filled()
-            for unit, by_all, by_some in zip(self._units, everywhere, somewhere, strict=True):
-                unit.cancel_prefetching()
-                if by_all != by_some:
-                    unit.put_off_reduction()
-                    self._put_off.append(unit)
+        if everywhere == somewhere:
+            return
+        self._require_gaps_filled()
+        flags = zip(self._units, everywhere, somewhere, strict=True)
+        disputed = {unit.module for unit, by_all, by_some in flags if by_all != by_some}
+        for unit in self._units:
+            unit.cancel_prefetching()
+            # Those around them too, since each rank enters these at another point.
+            if unit.gathered and not disputed.isdisjoint(unit.module.modules()):
+                unit.put_off_reduction()
+                self._put_off.append(unit)
 
     def _allow_reductions(self) -> None:
         while self._put_off:
