@@ -30,6 +30,7 @@ bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/deepspeed_switch.py --cold
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/slow_link.py

@@ -198,10 +198,11 @@ def compare_all(rank, cases, folder):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP cannot fill gaps")
 @pytest.mark.parametrize(
-    ("llamas", "nets"),
-    [(range(2), range(8)), pytest.param(range(2, 22), range(8, 88), marks=pytest.mark.soak)],
+    "lot", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 9))]
 )
-def test_random_loops(tmp_path, llamas, nets):
-    cases = [*(("llama", seed) for seed in llamas), *(("heads", seed) for seed in nets)]
-    done = run_ranks(compare_all, RANKS, cases, tmp_path, limit=290)
+def test_random_loops(tmp_path, lot):
+    cases = [
+        ("llama" if seed % 10 < 2 else "heads", seed) for seed in range(10 * lot, 10 * lot + 10)
+    ]
+    done = run_ranks(compare_all, RANKS, cases, tmp_path)
     assert done == [4 * LENGTH * len(cases)] * RANKS

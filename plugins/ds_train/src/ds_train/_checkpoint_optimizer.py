@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -114,15 +115,24 @@ class OptimizerEntries:
 
     def _check_state_is_in_sight(self) -> None:
         for part in with_inner([self._local]):
-            if isinstance(part, torch.optim.Adam | AdaptedOptimizer) and part is self._local:
-                continue
-            is_leaf = len(with_inner([part])) == 1
-            more = part.state_dict().keys() - {"state", "param_groups"} if is_leaf else ()
-            if more or (part.state and part.state is not self._local.state and is_leaf):
+            if len(with_inner([part])) > 1:
+                continue  # its parts answer for it
+            if (part.state and part.state is not self._local.state) or _saves_more(part):
                 raise CheckpointError(
                     f"{type(part).__name__} keeps state outside the optimizer's .state, where a "
                     "checkpoint would lose it"
                 )
+
+
+def _saves_more(part: Optimizer) -> bool:
+    if type(part).state_dict is Optimizer.state_dict:
+        return False
+    # A state that several parts share has parameters that this one cannot number.
+    state, part.state = part.state, defaultdict(dict)
+    try:
+        return bool(part.state_dict().keys() - {"state", "param_groups"})
+    finally:
+        part.state = state
 
 
 def _parse(path: str) -> tuple[str, str]:

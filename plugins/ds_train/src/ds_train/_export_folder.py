@@ -19,6 +19,7 @@ from ds_train._weight_files import INDEX, WEIGHTS
 
 _METADATA = {"format": "pt", "exported_by": "ds-accel"}
 _DRAFT = ".ds-accel-export"
+_PATIENCE = 10  # seconds, for an export that was just killed to let go
 
 
 def check_destination(folder: Path, weights_file: str) -> None:
@@ -84,7 +85,7 @@ def drafting(folder: Path, layout: Layout, tensors: Mapping[str, Tensor]) -> Ite
     # A folder that exists may be a mount point, or hold the user's files, so it is not replaced.
     place = folder / _DRAFT if folder.exists() else folder.with_name(f".{folder.name}{_DRAFT}")
     place.mkdir(parents=True, exist_ok=True)
-    with locked(place, exclusive=True, patience=0):
+    with locked(place, exclusive=True, patience=_PATIENCE):
         try:
             for leftover in place.iterdir():  # of an export that was killed
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

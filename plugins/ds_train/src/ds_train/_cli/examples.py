@@ -49,14 +49,16 @@ def from_record(tokenizer: Any, record: Record) -> Example:
     text, spans = _rendered(tokenizer, record.messages, record.tools)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     starts, ends = torch.tensor(encoded.offset_mapping).unbind(1)
-    learned = torch.stack([(ends > start) & (starts < end) for start, end in spans]).any(0)
+    learned = torch.zeros(len(starts), dtype=torch.bool)
+    for start, end, closed in spans:
+        learned |= (ends > start) & ((starts < end) | (ends <= closed))
     return Example(_tensor(encoded.input_ids), learned)
 
 
 def _rendered(
     tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | None
-) -> tuple[str, list[tuple[int, int]]]:
-    """The chat as text, and where each answer lies in it, with the tokens that end the turn.
+) -> tuple[str, list[tuple[int, int, int]]]:
+    """The chat as text, and where each answer starts and ends in it, and where its turn closes.
 
     An answer is found by rendering the chat with a mark in its place. Lengths of shorter chats
     would mislead, since some templates render a turn differently while it is the last.
@@ -80,11 +82,12 @@ def _rendered(
             raise ValueError(f"the model's chat template leaves out message {index + 1}")
         if not mark:  # this template shows the calls in place of the content
             before = render(messages[:index])
-            spans.append((len(before), len(render(messages[: index + 1]).rstrip())))
+            end = len(render(messages[: index + 1]).rstrip())
+            spans.append((len(before), end, end))
             continue
         closing = after[: _shared(after, render(marked).partition(_MARK)[2])]
         end = len(text) - _shared(text[::-1], after[::-1])
-        spans.append((_shared(text, before), end + len(closing.rstrip() or closing)))
+        spans.append((_shared(text, before), end, end + len(closing.rstrip() or closing)))
     return text, spans
 
 

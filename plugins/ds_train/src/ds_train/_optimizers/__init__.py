@@ -29,6 +29,7 @@ class Recipe:
                 "optimizer must be a class or a function of the groups, not "
                 f"{type(factory).__name__}; prepare() makes it once the parameters are in place"
             )
+        checks.check_class(factory)
         options = dict(options)
         self._max_grad_norm = options.pop("max_grad_norm", None)
         FusedAdam([{"params": []}], max_grad_norm=self._max_grad_norm)  # checks the value

@@ -35,11 +35,15 @@ def check_parameters(parts: list[Optimizer], groups: Groups) -> None:
             raise ValueError(f"the optimizer has a parameter of shape {tuple(param.shape)} {fault}")
 
 
+def check_class(kind: object) -> None:
+    if isinstance(kind, type) and issubclass(kind, CompressedOptimizer):
+        raise ValueError(f"{kind.__name__} does its own communication; use it without prepare()")
+
+
 def check_kind(parts: list[Optimizer], stage: int, is_plain: bool) -> None:
     for part in with_inner(parts):
         name = type(part).__name__
-        if isinstance(part, CompressedOptimizer):
-            raise ValueError(f"{name} does its own communication; use it without prepare()")
+        check_class(type(part))
         if needs_closure(part) and not (is_plain and len(parts) == 1):
             raise ValueError(
                 f"{name} searches along all parameters at once, so it cannot work on shards, on "
