@@ -87,7 +87,7 @@ def test_a_killed_run_resumes_to_the_same_weights(base, tmp_path, capsys):
     )
     weights = (load_file(folder / "model.safetensors") for folder in (out, tmp_path / "straight"))
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
-    for change, message in [("--lora 2", "without --lora"), ("--lr 1", "raise --steps")]:
+    for change, message in [("--seed 1", "with --seed 0"), ("--lr 1", "raise --steps")]:
         assert main(job(base, out, *settings, *change.split())) == 1
         assert message in capsys.readouterr().err
 

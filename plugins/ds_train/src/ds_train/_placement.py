@@ -46,7 +46,7 @@ def place(
     initializers = _meta.initializers(model, init) if initializes else {}
     prefixes = {module: name and f"{name}." for name, module in model.named_modules()}
     allocated: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
-    partly_read: set[int] = set()
+    unread: dict[Tensor, tuple[nn.Module, str, Source]] = {}
     visited: set[nn.Module] = set()
     sharded: set[nn.Module] = set()
 
@@ -56,9 +56,8 @@ def place(
         data = torch.empty(tensor.shape, dtype=dtype_of(module, name, tensor, dtype), device=device)
         real = _meta.in_place_of(tensor, data)
         if units and name in module._parameters:
-            # Sharding keeps only these rows, and the pages of the rest are never touched.
-            sources[tensor].read_into(data, _own_rows(len(data)))
-            partly_read.add(id(real))
+            # It is read into its shard later, so the pages of the whole are never written.
+            unread[real] = module, name, sources[tensor]
         else:
             sources[tensor].read_into(data, None)
         return real
@@ -71,7 +70,7 @@ def place(
                         raise ValueError(f"initialising left {prefixes[module]}{name} unset")
                     tensor.grad = None
                     tensor.data = tensor.data.to(device, dtype_of(module, name, tensor, dtype))
-                    if name in module._parameters and id(tensor) not in partly_read:
+                    if name in module._parameters and tensor not in unread:
                         _buffers.broadcast(tensor)
 
     def visit(module: nn.Module) -> None:
@@ -93,7 +92,8 @@ def place(
             whole = set(module.parameters())
             shard(module)
             sharded.update(module.modules())
-            partly_read.difference_update(map(id, whole))
+            for tensor in whole & unread.keys():
+                _read_shard(*unread.pop(tensor))
             for tensor in [old for old, new in allocated.items() if new in whole]:
                 del allocated[tensor]  # or the whole weights would outlive their sharding
 
@@ -129,10 +129,11 @@ def cast_inputs(model: nn.Module, dtype: torch.dtype | None, enabled: bool = Tru
         model.register_forward_pre_hook(CastInputs(dtype), with_kwargs=True)
 
 
-def _own_rows(count: int) -> slice:
-    """Those that `torch.chunk` gives this rank."""
-    share = -(-count // dist.get_world_size())
-    return slice(min(count, share * dist.get_rank()), min(count, share * (dist.get_rank() + 1)))
+def _read_shard(module: nn.Module, name: str, source: Source) -> None:
+    rows = getattr(module, name).to_local()
+    first = -(-len(source.like) // dist.get_world_size()) * dist.get_rank()  # as torch.chunk has it
+    if len(rows):
+        source.read_into(rows, slice(first, first + len(rows)))
 
 
 @contextlib.contextmanager

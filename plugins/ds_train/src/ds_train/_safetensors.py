@@ -50,8 +50,11 @@ class Source:
         return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
     def read_into(self, target: Tensor, rows: slice | None) -> None:
+        """`target` has room for just those rows."""
+        first = rows.start if rows else 0
         for piece in self.pieces(rows):
-            (target if piece is None else target[piece]).copy_(self.read(piece))
+            part = target if piece is None else target[piece.start - first : piece.stop - first]
+            part.copy_(self.read(piece))
 
 
 def list_tensors(path: Path) -> dict[str, Source]:

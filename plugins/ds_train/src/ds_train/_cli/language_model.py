@@ -78,7 +78,9 @@ class LanguageModelTask(Task):
             self.may_leave_parameters_unused = bool(self._config.sub_configs) or any(
                 "expert" in name for name, _ in model.named_parameters()
             )
-            return _with_lora(model, self._options.lora) if self._options.lora else model
+            rank = self._options.lora
+            result: nn.Module = _with_lora(model, rank) if rank else model
+            return result
 
     def describe_model(self, model: nn.Module) -> dict[str, Any]:
         trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
