@@ -19,7 +19,7 @@ import ds_train
 from ds_accel import distributed
 from harness import launch_self, race
 
-TOKENS = 8
+TOKENS = 16
 
 
 def on_meta(name: str) -> Any:

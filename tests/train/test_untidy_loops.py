@@ -76,6 +76,26 @@ def a_gradient_for_the_inputs_first(rank, stage):
     check_gradients(stage, Net, adversarial)
 
 
+@scene([2])
+def evaluations_gather_only_what_was_edited(rank, stage):
+    plain, module = Net(), Net()
+    model, _ = ds_train.prepare(module, stage)
+
+    def count_gathers():
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            torch.testing.assert_close(model(data(rank)), plain(data(rank)))
+        return sum(event.name == "fsdp::all_gather_copy_in" for event in profile.events())
+
+    assert [count_gathers(), count_gathers()] == [3, 0]
+    plain.blocks[1][0].bias.data[-1] += 1
+    if rank == 1:
+        module.blocks[1][0].bias.data.to_local()[-1] += 1
+    assert [count_gathers(), count_gathers()] == [1, 0]
+    if rank == 0:
+        module.blocks[0].state_dict()  # FSDP frees the copies, on this rank alone
+    assert count_gathers() == 1
+
+
 @scene(EVERY_STAGE)
 def a_reference_pass_before_backward(rank, stage):
     def loss(model, _, x):

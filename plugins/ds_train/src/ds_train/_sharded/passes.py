@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from ds_train import _buffers, _hooks
+from ds_train._process_group import extremes
 from ds_train._sharded.communication import explaining_mismatch
 from ds_train._sharded.gradients import Gradients
 from ds_train._sharded.guards import Roster
@@ -33,6 +35,8 @@ class Passes:
         self._roster = Roster(units, self._gradients.watch_real_parameters)
         self._outermost: Unit | None = None
         self._buffers_due = False
+        self._is_stage_2 = not any(unit.frees_after_forward for unit in units)
+        self._kept = False  # an evaluation has left its copies for the next pass
         owners = {module: unit for unit in units for module in unit.module.modules()}
         self._parts = {
             module: unit
@@ -43,9 +47,9 @@ class Passes:
             self._hook(unit.module, unit)
         self._part_hooks = self._hook_parts()
 
-    def settle(self) -> None:
+    def settle(self, keep: Collection[Unit] = ()) -> None:
         """Free what is gathered, and raise if the model is not fit to be stepped or stored."""
-        self._release()
+        self._release(keep=keep)
         self._gradients.raise_failure()
         self._roster.check()
 
@@ -112,7 +116,7 @@ class Passes:
         # A unit that is entered twice was interrupted, with no chance to leave.
         is_outermost = not in_backward and (self._outermost is None or unit.caller is not None)
         if is_outermost:
-            self.settle()  # what is still gathered may be out of date
+            self.settle(keep=self._up_to_date() if self._kept else ())
             self._synchronize_buffers()
             self._outermost = unit
         unit.caller, unit.error_before = caller, sys.exception()
@@ -136,7 +140,9 @@ class Passes:
             for unit in self._units:
                 unit.show(gathered=False)  # backward will use the copies, so they stay allocated
         else:
-            self._release(failed)
+            keeps = self._is_stage_2 and not failed
+            self._release(failed, keep=self._units if keeps else ())
+            self._kept = keeps
         if not failed and not (torch.is_grad_enabled() and self._root.module.training):
             self._gradients.check_forward()  # no backward pass is coming that would check
 
@@ -145,13 +151,19 @@ class Passes:
             for tensor in _in_graph(output):
                 tensor.register_hook(self._gradients.hook_for(unit))
 
-    def _release(self, failed: bool = False) -> None:
+    def _up_to_date(self) -> list[Unit]:
+        """Values are compared, because an edit through `.data` leaves no other trace."""
+        with explaining_mismatch():
+            flags, _ = extremes([int(unit.is_up_to_date()) for unit in self._units], self._device)
+        return list(itertools.compress(self._units, flags))
+
+    def _release(self, failed: bool = False, keep: Collection[Unit] = ()) -> None:
         failed |= self._outermost is not None
         if self._gradients.running:
             self._gradients.abandon()
-        self._outermost = None
+        self._outermost, self._kept = None, False
         for unit in self._units:
-            unit.reshard()
+            unit.reset(keep=unit in keep)
         if failed or not self._gradients.awaited:
             self._root.forget_passes()
 

@@ -20,11 +20,18 @@ def shard(module: nn.Module, mesh: DeviceMesh, reshard: bool) -> None:
     fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
 
 
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    """torch compares one element at a time, so the widest integers are the fastest."""
+    word = torch.int64 if first.nbytes % 8 == 0 else torch.uint8
+    return torch.equal(first.view(word), second.view(word))
+
+
 class Unit:
     def __init__(self, module: Any, name: str) -> None:
         self.module, self.name = module, name or "the model"
         self.caller: object = None  # the module whose call has this unit gathered
         self.error_before: BaseException | None = None  # being handled when that call began
+        self._hidden = False  # the weights are gathered, and the modules hold the shards
         self._state = state = module._get_fsdp_state()
         self._group = state._fsdp_param_group
         self._params = self._group.fsdp_params if self._group else []
@@ -58,6 +65,8 @@ class Unit:
                 yield place, param.sharded_param
 
     def before_forward(self, args: Any, kwargs: Any) -> Any:
+        if self._hidden:
+            self.show(gathered=True)
         return self._state._pre_forward(self.module, args, kwargs)
 
     def after_forward(self, output: Any) -> Any:
@@ -68,9 +77,19 @@ class Unit:
 
     def show(self, gathered: bool) -> None:
         """Choose what the modules hold while the weights are gathered. It moves no data."""
+        self._hidden = not gathered
         if self._group and self._group.is_unsharded:
             for param, whole in zip(self._params, self.gathered, strict=True):
                 param._setattr_on_modules(whole if gathered else param.sharded_param)
+
+    def is_up_to_date(self) -> bool:
+        """Whether the weights are gathered, and this rank's part of them equals its shards."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return bool(self._group and self._group.is_unsharded) and all(
+            _same_bits(param._sharded_param_data, param.all_gather_outputs[0].chunk(size)[rank])
+            for param in self._params
+            if param._sharded_param_data.numel()
+        )
 
     def follow_freezing(self) -> None:
         for real, whole in zip(self.real, self.gathered, strict=True):
@@ -78,11 +97,15 @@ class Unit:
         if self._group:
             self._group._init_mp_dtypes()
 
-    def reshard(self) -> None:
+    def reset(self, keep: bool) -> None:
+        """Leave any pass, and put the shards back. Unless told to keep them, free the copies."""
         self.caller, self._state._training_state = None, TrainingState.IDLE
         if self._group:
             self._group._training_state = TrainingState.IDLE
-            self._group.reshard()
+            if keep:
+                self.show(gathered=False)
+            else:
+                self._group.reshard()
 
     def cancel_prefetching(self) -> None:
         if self._group:
