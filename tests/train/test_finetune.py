@@ -15,7 +15,7 @@ from ds_accel._cli import main
 from ds_cpu._library import best_variant
 from ds_train._cli import examples
 from ds_train._cli.records import Record, read_data
-from support.pretrained import TEMPLATE, byte_tokenizer, save_tiny_model
+from support.pretrained import TEMPLATE, byte_tokenizer, save_tiny_model, tiny_llama
 from support.processes import ROOT, run_cli
 
 CHATS = ROOT / "examples/chats.jsonl"
@@ -66,7 +66,16 @@ def test_the_reported_losses_are_those_of_the_base_and_of_the_export(base, tmp_p
     assert last < first - 0.2 and result["kernel"] == f"cpu-{best_variant()}"
     assert result["tokens_per_second"] > 0 and result["peak_memory_bytes"] > 2**20
     assert (result["trained"] < result["parameters"] / 10) == bool(lora)
-    assert main(["export", str(tmp_path / "out/checkpoint"), str(tmp_path / "again")]) == 0
+    assert (
+        main(
+            [
+                "export",
+                str(tmp_path / ("out" if lora else "out/checkpoint")),
+                str(tmp_path / "again"),
+            ]
+        )
+        == 0
+    )
     assert {*os.listdir(tmp_path / "again"), "checkpoint"} == {*os.listdir(tmp_path / "out")}
 
 
@@ -90,6 +99,14 @@ def test_a_killed_run_resumes_to_the_same_weights(base, tmp_path, capsys):
     for change, message in [("--seed 1", "with --seed 0"), ("--lr 1", "raise --steps")]:
         assert main(job(base, out, *settings, *change.split())) == 1
         assert message in capsys.readouterr().err
+
+
+def test_a_run_does_not_resume_on_other_weights(tmp_path, capsys):
+    report(capsys, job(base := save_tiny_model(tmp_path / "base"), tmp_path / "out", "--steps", 1))
+    tiny_llama(seed=1).save_pretrained(tmp_path / "other")
+    (tmp_path / "other/model.safetensors").replace(base / "model.safetensors")
+    assert main(job(base, tmp_path / "out", "--steps", 2)) == 1
+    assert "the weights of --model have changed" in capsys.readouterr().err
 
 
 def test_plain_text_texts_and_long_examples(base, tmp_path, capsys):
@@ -147,6 +164,8 @@ def test_records_read_the_same_however_they_were_saved(tmp_path, encoding, newli
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant's turn"),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "role 'gpt'"),
         (b'{"messages": [{"role": "assistant"}]}', '"content" of message 1'),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "0 or 1"),
+        (b'{"text": "a \\ud83d"}', "half of a character"),
     ],
 )
 def test_a_bad_record_is_named_by_its_line(tmp_path, record, message, in_array):
@@ -168,9 +187,10 @@ def test_what_cannot_be_fine_tuned_gets_one_sentence(base, tmp_path, capsys):
         (job(tmp_path / "bert", out), "not a causal language model"),
         (job(bare, out), "line 1: the model has no chat template"),
         (job(empty, out), "has no model.safetensors"),
-        (job(base, base), "not from an earlier export"),
+        (job(base, base), "the folder of --model"),
+        (job(base, bare), "not from an earlier export of a whole model"),
         (job(base, out, "--max-length", 513), "limit of 512"),
-        (job(base, out, data=one), "1 usable examples"),
+        (job(base, out, data=one), "2 usable examples, and has 1"),
     ]:
         assert main(arguments) == 1
         assert message in capsys.readouterr().err.splitlines()[-1]

@@ -57,7 +57,7 @@ def load_each(rank, root):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.generation_config.eos_token_id == [2, 7]
 
-    adapted = get_peft_model(on_meta(folder), LoraConfig(r=2, modules_to_save=["norm"]))
+    adapted = get_peft_model(on_meta(folder), LoraConfig(r=2, modules_to_save=["norm", "lm_head"]))
     model, _ = ds_train.prepare(adapted, 3, weights=str(folder))
     assert torch.equal(model(TOKENS).logits, plain(TOKENS).logits)
     model(TOKENS, labels=TOKENS).loss.backward()

@@ -25,6 +25,7 @@ def describe(buffers: dict[str, Tensor]) -> list[str]:
     return [_describe(name, buffer) for name, buffer in buffers.items()]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def require_same(buffers: dict[str, Tensor], device: torch.device) -> None:
     lowest, highest = extremes([fingerprint(describe(buffers))], device)
     if lowest != highest:

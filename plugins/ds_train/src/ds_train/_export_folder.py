@@ -33,8 +33,9 @@ def check_destination(folder: Path, weights_file: str) -> None:
         if not os.path.lexists(path) or (ours and name in (weights_file, own_config)):
             continue
         if name != own_config or not _is_model_config(path):
+            kind = "an adapter" if weights_file == ADAPTER_WEIGHTS else "a whole model"
             raise DsAccelError(
-                f"{path} is not from an earlier export of this kind; remove it, or export elsewhere"
+                f"{path} is not from an earlier export of {kind}; export elsewhere, or remove it"
             )
 
 

@@ -52,7 +52,13 @@ def on_every_rank(
         cause, message = error, str(error) if explains_itself else repr(error)
     outcomes: list[Any] = [(result, message)] * position()[1]
     if len(outcomes) > 1:
-        dist.all_gather_object(outcomes, (result, message))
+        try:
+            dist.all_gather_object(outcomes, (result, message))
+        except RuntimeError as error:
+            error.add_note(
+                "Every rank must call ds_train's prepare, export and checkpoint functions."
+            )
+            raise
     for _, message in outcomes:
         if message is not None:
             raise failure(message) from cause

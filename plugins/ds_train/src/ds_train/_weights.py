@@ -38,6 +38,11 @@ class Weights:
             if base.can_generate():
                 self._generation_config = files.fetch("generation_config.json")
         present = {tensor: [n for n in aliases if n in stored] for tensor, aliases in names.items()}
+        # peft's copy of a tied head has only the head's name, and starts as the original does.
+        by_alias = {
+            name: present[t] for t, aliases in names.items() if present[t] for name in aliases
+        }
+        present = {t: found or by_alias.get(names[t][0], []) for t, found in present.items()}
         self.sources = {tensor: stored[found[0]] for tensor, found in present.items() if found}
 
         # In a meta model, what the user has given real values is new, such as another head.

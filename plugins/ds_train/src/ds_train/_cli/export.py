@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ds_train._checkpoint_folder import MANIFEST
 from ds_train._cli.options import make_parser
 
 
@@ -26,7 +27,9 @@ def main(argv: Sequence[str]) -> int:
     from ds_train._cli import hub
     from ds_train._export import export_stored
 
-    with opened(options.checkpoint) as stored:
+    inner = options.checkpoint / "checkpoint"  # it may name the --out of `finetune`
+    is_outer = not (options.checkpoint / MANIFEST).exists() and (inner / MANIFEST).exists()
+    with opened(inner if is_outer else options.checkpoint) as stored:
         name = options.model or _model_of(stored.rest["extra"])
         tokenizer = hub.load_tokenizer(name) if name else None
         is_described = "export" in stored.rest

@@ -43,12 +43,18 @@ def using(name: str) -> Iterator[Any]:
 def load_config(name: str) -> Any:
     with using(name) as transformers:
         if os.path.exists(os.path.join(resolve(name), "adapter_config.json")):
-            raise ValueError("it is an adapter; name its base model, or merge it first")
+            raise ValueError(
+                "it is an adapter; name its base model, or merge it with peft's merge_and_unload"
+            )
         return transformers.AutoConfig.from_pretrained(resolve(name), trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Any:
     with using(name) as transformers:
+        if os.path.isdir(folder := resolve(name)) and not any(
+            "token" in file or "vocab" in file for file in os.listdir(folder)
+        ):
+            raise ValueError("it has no tokenizer")
         loader = transformers.AutoTokenizer
         tokenizer = loader.from_pretrained(resolve(name), trust_remote_code=False)
         # Given no files, transformers makes up one that knows only its special tokens.

@@ -6,6 +6,7 @@ import argparse
 import functools
 import inspect
 import math
+import os
 import warnings
 import zlib
 from typing import Any
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import ds_train
 from ds_accel import DsAccelError
+from ds_train._checkpoint_folder import checksum
 from ds_train._cli import examples, hub
 from ds_train._cli.examples import Example
 from ds_train._cli.loop import DTYPES
@@ -24,7 +26,7 @@ from ds_train._cli.records import Record, RecordError, read_data
 from ds_train._cli.task import IGNORED, Batch, Task, generator_for
 from ds_train._export_folder import check_destination
 from ds_train._export_layout import ADAPTER_WEIGHTS
-from ds_train._weight_files import WEIGHTS
+from ds_train._weight_files import WEIGHTS, WeightFiles
 
 _LENGTH, _EPOCHS = 1024, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 64
@@ -37,27 +39,31 @@ class LanguageModelTask(Task):
     def __init__(self, options: argparse.Namespace) -> None:
         """Everything is checked here, before the weights, which may be a long download."""
         self._options = options
+        self.weights = name = hub.resolve(options.model)
+        if os.path.isdir(name) and options.out.exists() and options.out.samefile(name):
+            raise DsAccelError("--out is the folder of --model, which the export would overwrite")
         check_destination(options.out, ADAPTER_WEIGHTS if options.lora else WEIGHTS)
         data = read_data(options.data)
-        self.weights = name = hub.resolve(options.model)
         self._config = _causal_config(name)
         self._tokenizer = hub.load_tokenizer(name)
         self._length = self._choose_length()
         split = self._split_text if isinstance(data, str) else self._split_records
         self._training, held_out = split(data)  # type: ignore[arg-type]
         self._held_out = _padded(held_out)
-        checksum = self._check_tokens([*self._training, *held_out])
+        crc = self._check_tokens([*self._training, *held_out])
 
         learned = sum(int(example.learned[1:].sum()) for example in self._training)
+        count = len(self._training)
         self.description = (
-            f"{options.data}, {len(self._training):,} examples with {learned:,} tokens to learn, "
-            f"and {len(held_out):,} held out"
+            f"{options.data}, {count:,} example{'s' * (count > 1)} with {learned:,} tokens to "
+            f"learn, and {len(held_out):,} held out"
         )
         self.identity = {
             **{name: getattr(options, name) for name in ("lora", "seed", "batch_size")},
             "model": name,
+            "weights": _checksum_of_weights(name),
             "max_length": self._length,
-            "data": f"of checksum {checksum:08x}",
+            "data": f"of checksum {crc:08x}",
         }
         self.evaluation_batch = options.batch_size // ranks_of(options) // options.accumulate
         self.export = self._export
@@ -143,7 +149,7 @@ class LanguageModelTask(Task):
             dropped = f"; {lost:,} of them had nothing left to learn, and are left out"
             self.notes = [note + dropped * bool(lost)]
         if len(usable) < 2:
-            found = f"{self._options.data} has {len(usable)} usable examples, and needs 2"
+            found = f"{self._options.data} needs 2 usable examples, and has {len(usable)}"
             raise DsAccelError("; ".join([found, *self.notes]))
         # Files are often sorted, so the last records would not be like the rest.
         held = min(max(1, len(usable) // _HELD_OUT_SHARE), _MOST_HELD_OUT)
@@ -162,14 +168,22 @@ class LanguageModelTask(Task):
         return example
 
     def _check_tokens(self, everything: list[Example]) -> int:
-        checksum, words = 0, self._config.get_text_config().vocab_size
+        crc, words = 0, self._config.get_text_config().vocab_size
         for example in everything:
             if (highest := int(example.tokens.max())) >= words:
                 token = self._tokenizer.convert_ids_to_tokens(highest)
                 raise DsAccelError(f"the tokenizer gives {token!r}, which the model does not have")
             for column in example:
-                checksum = zlib.crc32(column.numpy().data, checksum)
-        return checksum
+                crc = zlib.crc32(column.numpy().data, crc)
+        return crc
+
+
+def _checksum_of_weights(name: str) -> list[str] | None:
+    """Of a folder, which may hold another model by the time that the run is resumed."""
+    if not os.path.isdir(name):
+        return None
+    with hub.using(name):
+        return [checksum(path) for path in WeightFiles(name).paths]
 
 
 def _causal_config(name: str) -> Any:

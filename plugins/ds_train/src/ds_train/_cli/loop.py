@@ -185,6 +185,10 @@ class _Run:
             raise DsAccelError(f"{options.resume} was not saved by ds-accel {options.command}")
         anew = f"; to start anew, remove {options.resume} or use another folder"
         for name, value in identity.items():
+            if run[name] != value and name == "weights":
+                raise DsAccelError(
+                    f"the weights of --model have changed since the checkpoint{anew}"
+                )
             if run[name] != value:
                 flag = f"--{name.replace('_', '-')}"
                 given = f"with {flag} {run[name]}" if run[name] is not None else f"without {flag}"

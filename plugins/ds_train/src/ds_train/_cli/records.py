@@ -44,6 +44,10 @@ def read_data(path: Path) -> str | list[Record]:
     for line, value in (_array if text.lstrip().startswith("[") else _lines)(path, text):
         try:
             records.append(_record(line, value))
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise RecordError(path, line, f"{half} is half of a character") from None
         except ValueError as error:
             raise RecordError(path, line, error) from None
     return records
@@ -108,6 +112,8 @@ def _message(number: int, message: Any) -> dict[str, Any]:
     if message["role"] not in _ROLES:
         roles = ", ".join(_ROLES)
         raise ValueError(f"message {number} has the role {message['role']!r}, not one of {roles}")
+    if message.get("weight") not in (None, 0, 1):
+        raise ValueError(f'the "weight" of message {number} must be 0 or 1')
     content = message.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
