@@ -28,6 +28,7 @@ lint: install $(VENV)/.test
 bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/loading.py

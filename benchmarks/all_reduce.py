@@ -1,61 +1,24 @@
-"""All-reduce between local CPU ranks, beside gloo, DeepSpeed and MPICH.
-
-It starts its ranks with mpiexec, so that every contender runs in the same processes.
-"""
+"""All-reduce between local CPU ranks, beside gloo, DeepSpeed and MPICH."""
 
 from __future__ import annotations
 
 import argparse
-import os
-import socket
-import subprocess
-import sys
 from functools import partial
 from typing import Any
 
-from harness import prepare_deepspeed, race, ratio_to_best_peer, remove_leftovers
-
-KIB = 1024
-SIZES = [4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB**2, 4 * KIB**2, 16 * KIB**2]
+from harness import race, ratio_to_best_peer
+from mpi_ranks import KIB, SIZES, Ranks, label, main
 
 
-def label(size: int) -> str:
-    return f"{size // KIB**2} MiB" if size >= KIB**2 else f"{size // KIB} KiB"
-
-
-def start_ranks(ranks: int) -> None:
-    prepare_deepspeed()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, OMP_NUM_THREADS="1")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCEL_DEVICE="cpu")
-    try:
-        subprocess.run(["mpiexec", "-n", str(ranks), sys.executable, *sys.argv], check=True)
-    finally:
-        remove_leftovers(port)
-
-
-def measure(options: argparse.Namespace) -> None:
-    from mpi4py import MPI
-
-    world = MPI.COMM_WORLD
-    rank, size = world.rank, world.size
-    cpus = sorted(os.sched_getaffinity(0))
-    crowded = size > len(cpus)
-    if not crowded:
-        os.sched_setaffinity(0, [cpus[rank]])
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size)
-    )
-
+def measure(options: argparse.Namespace, ranks: Ranks) -> None:
     import torch
     import torch.distributed as dist
+    from mpi4py import MPI
 
-    import ds_cpu
     from ds_accel.distributed import inference_all_reduce
 
-    dist.init_process_group("gloo")
-    ours = dist.new_group(backend=ds_cpu.BACKEND)
+    world, ours, crowded = ranks
+    rank, size = world.rank, world.size
     if not crowded:  # the two peers only spin, so with too few cores they barely move
         import deepspeed
 
@@ -91,7 +54,6 @@ def measure(options: argparse.Namespace) -> None:
             )
     if rank == 0 and options.plot:
         plot(results, options.plot, size)
-    dist.destroy_process_group()
 
 
 def plot(results: dict[int, dict[str, float]], path: str, ranks: int) -> None:
@@ -110,17 +72,7 @@ def plot(results: dict[int, dict[str, float]], path: str, ranks: int) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--plot", metavar="FILE")
-    options = parser.parse_args()
-    if "PMI_RANK" in os.environ:
-        measure(options)
-    else:
-        start_ranks(options.ranks)
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", metavar="FILE")
+    main(parser, measure)

@@ -13,22 +13,15 @@ from ds_accel import distributed
 from ds_accel.distributed import inference_all_reduce
 from ds_cpu._library import runnable_variants
 from support.adam import DTYPES, assert_identical
-from support.collectives import OPS, inputs, reduced
+from support.collectives import OPS, inputs, reduced, without_gloo
 from support.ranks import join_group, run_ranks
 
 COUNTS = [0, 1, 31, 33, 2049, 300_007]
 LAYOUTS = [1, 2, 3, 8, [[0, 2, 3], [1]], [[0, 1], [2, 3, 4]], [[0], [1]]]
 
 
-def forbid_gloo():
-    """On one host, a result must not be gloo's."""
-    group = dist.group.WORLD
-    if len(getattr(group, "hosts", ())) == 1:
-        group._transport.gloo = None
-
-
+@without_gloo
 def check_all_reduce(rank):
-    forbid_gloo()
     size = dist.get_world_size()
     for dtype in DTYPES:
         for op in OPS:
@@ -89,8 +82,8 @@ def test_bits_are_the_same_on_every_rank_and_in_every_run():
     assert_identical(results[1:], results[:-1])
 
 
+@without_gloo
 def check_backend(rank):
-    forbid_gloo()
     size = dist.get_world_size()
     for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.int32):
         for count in (0, 5, 100_003):
@@ -131,34 +124,6 @@ def check_backend(rank):
 def test_the_backends_own_collectives(hosts):
     arrivals, departures = zip(*run_ranks(check_backend, hosts), strict=True)
     assert max(arrivals) <= min(departures)
-
-
-def handed_to_gloo(rank):
-    size, results = dist.get_world_size(), []
-    for dtype, op in [(torch.float32, ReduceOp.PRODUCT), (torch.uint8, ReduceOp.BOR)]:
-        results.append(torch.full((4,), rank + 1, dtype=dtype))
-        dist.all_reduce(results[-1], op)
-    results.append(torch.ones(2, dtype=torch.int8))
-    dist.reduce_scatter(results[-1], list(torch.arange(2 * size, dtype=torch.int8).view(size, 2)))
-    sparse = torch.eye(size)[rank].to_sparse()
-    dist.all_reduce(sparse)
-    mine = torch.arange(size) + 10.0 * rank
-    results += [sparse.to_dense(), torch.empty(size), torch.empty(size)]
-    dist.all_to_all_single(results[-2], mine)
-    gathered = [torch.empty(size) for _ in range(size)] if rank == 1 else None
-    dist.gather(mine, gathered, dst=1)
-    dist.scatter(results[-1], gathered[::-1] if gathered else None, src=1)
-    dist.reduce(total := mine.clone(), dst=0)
-    if rank == 0:
-        dist.send(total, 2)
-    elif rank == 2:
-        dist.recv(mine, 0)
-    return [*results, mine]
-
-
-@pytest.mark.parametrize("hosts", [3, [[0, 1], [2]]], ids=str)
-def test_everything_else_gives_what_gloo_gives(hosts):
-    assert_identical(run_ranks(handed_to_gloo, hosts), run_ranks(handed_to_gloo, 3, backend="gloo"))
 
 
 def asynchronous(rank):

@@ -13,12 +13,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from support.collectives import without_gloo
 from support.ranks import run_ranks
 
 
+@without_gloo
 def use_engines(rank):
-    if dist.get_backend() == "ds_shm":
-        dist.group.WORLD._transport.wait_for_gloo = None  # so that no result can be gloo's
     mesh, results = init_device_mesh("cpu", (dist.get_world_size(),)), {}
     for engine in ("ddp", "zero", "fsdp"):
         torch.manual_seed(0)
@@ -49,10 +49,6 @@ def use_engines(rank):
         functional.all_reduce(matrix * rank, "max", mesh) + 0,
         *(t + 0 for t in functional.all_reduce_coalesced([matrix, matrix[0]], "sum", mesh)),
     ]
-    if dist.get_backend() == "ds_shm":
-        del (
-            dist.group.WORLD._transport.wait_for_gloo
-        )  # checkpoints gather their plans, which is gloo's job
     folder, restored = f"{os.environ['TEST_FOLDER']}/checkpoint", {"x": torch.zeros_like(right)}
     dcp.save({"x": left}, checkpoint_id=folder)
     dcp.load(restored, checkpoint_id=folder)

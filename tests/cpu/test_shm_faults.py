@@ -173,6 +173,37 @@ def test_if_one_rank_gets_no_memory_all_use_gloo_with_one_warning():
     assert "using gloo, because rank 1 could not get shared memory" in warning
 
 
+def short_of_files(rank):
+    """Rank 1 is allowed one more open file each time, until its group is whole."""
+    outcomes, soft_and_hard = [], resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = len(os.listdir("/proc/self/fd"))
+    whole = dist.new_group()
+    needed = len(os.listdir("/proc/self/fd")) - before
+    for lacking in (3, 2, 1):
+        if rank == 1:
+            highest = max(map(int, os.listdir("/proc/self/fd")))
+            while (spare := os.open(os.devnull, os.O_RDONLY)) < highest:
+                pass  # fills the gaps, since the limit is on the numbers
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (spare + 1 + needed - lacking, soft_and_hard[1])
+            )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            group = dist.new_group()
+        resource.setrlimit(resource.RLIMIT_NOFILE, soft_and_hard)
+        dist.all_reduce(tensor := torch.ones(1), group=group)
+        outcomes.append((group.hosts, tensor.item(), [str(each.message) for each in caught]))
+    return whole.hosts, outcomes
+
+
+def test_too_few_files_for_shared_memory_gives_a_warning():
+    whole, outcomes = run_ranks(short_of_files, 2)[0]
+    assert whole == [[0, 1]]
+    for hosts, total, (warning,) in outcomes:
+        assert (hosts, total) == ([[0], [1]], 2)
+        assert "using gloo" in warning and "rank 1 could not" in warning
+
+
 def misconfigured(rank):
     os.environ["DS_CPU_ISA"] = "mmx" if rank else ""
     with pytest.raises(DsAccelError) as caught:
@@ -196,7 +227,7 @@ def measure_memory(rank, groups):
 
 def test_memory_is_private_and_bounded_whatever_the_tensors_and_groups():
     assert 0 < run_ranks(measure_memory, 8, 0)[0] < 9 * 2**20
-    assert 30 * 2**20 < run_ranks(measure_memory, 2, 70)[0] <= 2 * 16 * 2**20
+    assert 30 * 2**20 < run_ranks(measure_memory, 2, 130)[0] <= 2 * 16 * 2**20
 
 
 def all_killed(rank):

@@ -11,14 +11,14 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def run(command, check=True, cwd=None, **env):
+def run(command, check=True, cwd=None, timeout=280, **env):
     done = subprocess.run(
         list(map(str, command)),
         env={**os.environ, **env},
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=timeout,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

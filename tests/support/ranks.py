@@ -42,7 +42,7 @@ def run_ranks(
     size = sum(map(len, hosts))
     with tempfile.TemporaryDirectory() as folder:
         job = (
-            inspect.getfile(function),
+            inspect.getfile(inspect.unwrap(function)),
             function.__name__,
             arguments,
             backend,
@@ -132,3 +132,23 @@ def join_group(rank, backend="ds_shm", timeout=60, store=None):
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
     return store
+
+
+def run_each(rank, checks):
+    """Several checks on one set of ranks, each in a new group. Gives each one's error, or None."""
+    errors, store = {}, None
+    for name, check in checks.items():
+        store = join_group(rank, timeout=20, store=store)
+        try:
+            check(rank)
+            errors[name] = None
+        except Exception:
+            errors[name] = f"rank {rank}: {traceback.format_exc()}"
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    return errors
+
+
+def assert_passed(results, name):
+    errors = [each[name] for each in results if each[name]]
+    assert not errors, "\n".join(errors)

@@ -36,18 +36,17 @@ def import_deepspeed(rank):
 
 def count_native_calls():
     """A counter of calls to the library's Adam functions, and of shared-memory exchanges."""
-    from ds_cpu import _adam
-    from ds_cpu._shm.mailbox import Mailbox
+    from ds_cpu import _adam, _library
 
-    calls, function, run = collections.Counter(), _adam.function, Mailbox.run
+    calls, function, start = collections.Counter(), _adam.function, _library.library().ds_shm_start
 
     def counted_function(name, count):
         calls[name] += 1
         return function(name, count)
 
-    def counted_run(*arguments, **options):
+    def counted_start(call):
         calls["shared memory"] += 1
-        return run(*arguments, **options)
+        return start(call)
 
-    _adam.function, Mailbox.run = counted_function, counted_run
+    _adam.function, _library.library().ds_shm_start = counted_function, counted_start
     return calls

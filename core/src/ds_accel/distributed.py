@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
 from ds_accel._selection import get_accelerator
@@ -51,10 +52,11 @@ def inference_all_reduce(
     On the CPU, 16-bit values accumulate in float32 and are rounded once. A process group that has
     a method of this name serves the call itself.
     """
-    shortcut = getattr(_world._default_pg if group is None else group, "inference_all_reduce", None)
-    if shortcut is not None:
-        shortcut(tensor, op)
-        return
+    if not is_dynamo_compiling():  # torch.compile can trace only what follows
+        chosen = _world._default_pg if group is None else group
+        if (shortcut := getattr(chosen, "inference_all_reduce", None)) is not None:
+            shortcut(tensor, op)
+            return
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
     with torch.no_grad():
@@ -66,4 +68,5 @@ def inference_all_reduce(
             staged.div_(dist.get_world_size(group))
         if staged is not tensor:
             tensor.copy_(staged)
-    torch.autograd.graph.increment_version(tensor)
+    if not is_dynamo_compiling():
+        torch.autograd.graph.increment_version(tensor)

@@ -7,15 +7,16 @@
 #include "inference.h"
 
 /* Raise with any change to an exported function or structure, here and in _library.py. */
-#define DS_ABI 6
+#define DS_ABI 7
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
 
-enum { DS_F32, DS_BF16, DS_F16, /* only for reductions: */ DS_F64, DS_I64, DS_I32 };
-enum { DS_SUM, DS_AVG, DS_MIN, DS_MAX };
+enum { DS_F32, DS_BF16, DS_F16, /* only for reductions: */ DS_F64, DS_I64, DS_I32, DS_I8, DS_U8, DS_BOOL };
+enum { DS_SUM, DS_AVG, DS_MIN, DS_MAX, DS_PRODUCT, /* only for integers: */ DS_BAND, DS_BOR, DS_BXOR };
 
 DS_INLINE int64_t ds_width(int dtype) {
+    if (dtype >= DS_I8) return 1;
     return dtype == DS_BF16 || dtype == DS_F16 ? 2 : dtype == DS_F64 || dtype == DS_I64 ? 8 : 4;
 }
 DS_INLINE int64_t ds_min(int64_t a, int64_t b) { return a < b ? a : b; }

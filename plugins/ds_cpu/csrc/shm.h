@@ -1,25 +1,45 @@
 /* Collectives between the ranks of one host. _shm/mailbox.py mirrors these definitions.
  *
- * Every rank owns a segment with two slots, and all move through numbered steps together. In step
- * s a rank fills its slot s % 2, posts a notice, waits for everyone's notice, and reads their
- * slots. It next writes that slot in step s + 2, after all have posted s + 1, and so after all
- * have finished reading. Posting releases and seeing a post acquires, which is all that weakly
- * ordered processors need. */
+ * All ranks move through numbered steps together. In each, a rank fills a slot, posts a notice,
+ * waits for everyone's notice, and reads their slots. Posting releases and seeing a post acquires,
+ * which is all that weakly ordered processors need.
+ *
+ * Two ranks have one slot each, and swap them after every step. A rank then writes into the cache
+ * lines that it has just read, which is several times as fast when the cores share no cache.
+ *
+ * More ranks have two slots each, and fill slot s % 2 in step s. A rank next writes that slot in
+ * step s + 2, after all have posted s + 1, and so after all have finished reading. */
 #pragma once
 
 #include <stdatomic.h>
 
 #include "ds_cpu.h"
 
-enum { DS_AGREE, DS_ALL_REDUCE, DS_REDUCE_SCATTER, DS_ALL_GATHER, DS_BROADCAST };
-enum { DS_DONE, DS_WAITING, DS_MISMATCH, DS_UNFINISHED };
+enum {
+    DS_ALL_REDUCE, DS_REDUCE, DS_REDUCE_SCATTER,
+    DS_ALL_GATHER, DS_GATHER, DS_BROADCAST, DS_SCATTER, DS_ALL_TO_ALL,
+    DS_BARRIER, /* this kind, and any after it, moves no data */
+};
+enum {
+    DS_DONE, DS_WAITING, DS_MISMATCH,
+    /* With these, the call has not started: */
+    DS_BUSY,    /* another is in progress */
+    DS_OVERLAP, /* it would overwrite data that it has yet to send */
+    DS_CLOSED,
+};
 enum { DS_HEADER_BYTES = 4096 };
 
-/* A call's code has the kind in byte 0, the dtype in 1, the op in 2, and the root from byte 4.
- * Ranks must agree on all of it and on the count: elements to reduce, or else bytes to move. */
+/* What ranks must agree on. The code has the kind in byte 0, the dtype in 1, the op in 2, and the
+ * root from byte 4. The count is in bytes: of the longest piece that one rank gives another. The
+ * digest stands for any further sizes. In an all-to-all each rank has a count of its own. */
 typedef struct {
-    _Alignas(128) _Atomic uint32_t step; /* the last step posted through this slot */
-    int64_t code, count;
+    int64_t code, count, digest;
+} ds_terms;
+
+typedef struct {
+    _Alignas(128) _Atomic uint32_t step; /* the last step posted through this notice */
+    ds_terms terms;
+    uint64_t balance; /* adds up to zero over the ranks, if each expects what the others send */
 } ds_notice;
 
 typedef struct {
@@ -28,19 +48,40 @@ typedef struct {
 } ds_header;
 
 typedef struct {
+    char *at;
+    int64_t length;
+} ds_span;
+
+typedef struct ds_shm ds_shm;
+
+/* One collective. It must stay in place until it has ended, or its group is closed. */
+typedef struct {
+    ds_shm *group;
+    char *source, *target; /* null on a rank that has none; an all-reduce has only a target */
+    /* Where a side has a piece for each rank: these, or if null, equal pieces end to end. */
+    const ds_span *sends, *receives;
+    ds_terms terms;
+    _Atomic int64_t status;
+    int64_t peer; /* after a mismatch: who disagrees (-1 if the balance is off), and how */
+    ds_terms theirs;
+} ds_call;
+
+struct ds_shm {
     const ds_kernels *kernels;
     char *const *segments;
     int64_t rank, size, slot_bytes;
     int64_t spin_ns, yield_ns; /* how long to spin, then to yield, before giving up or sleeping */
-    int64_t step;              /* the step in progress; the first is 1 */
-    int64_t peer, peer_code, peer_count; /* who is late, or who disagrees and how */
+    _Atomic int64_t step;      /* the step in progress; the first is 1 */
+    _Atomic int64_t closed, locked;
     /* The call in progress, kept here so that waiting can return to Python and resume. */
-    int64_t active, code, count, done, gathering, posted;
-    const char *source;
-    char *target;
-} ds_shm;
+    ds_call *active;
+    int64_t total, done, gathering, posted;
+};
 
 /* Never sleeps: returns DS_WAITING when a peer is late. */
-int ds_shm_start(ds_shm *, int64_t code, int64_t count, const void *source, void *target);
-/* Goes on with a waiting call, sleeping up to `sleep_ns` at a time for a late peer. */
-int ds_shm_resume(ds_shm *, int64_t sleep_ns);
+int ds_shm_start(ds_call *);
+/* Goes on with the call in progress, sleeping up to `sleep_ns` for a late peer. Any thread may.
+ * Returns the status of `awaited`; or if that is null, DS_DONE once no call is in progress. */
+int ds_shm_resume(ds_shm *, ds_call *awaited, int64_t sleep_ns);
+/* When this returns, no thread touches the segments or any call's memory again. */
+void ds_shm_close(ds_shm *);

@@ -4,6 +4,7 @@
 #include "simd.h"
 
 DS_INLINE vec combine(vec a, vec b, int op) {
+    if (op == DS_PRODUCT) return a * b;
     return op == DS_MIN ? minimum(a, b) : op == DS_MAX ? maximum(a, b) : a + b;
 }
 
@@ -42,25 +43,50 @@ DS_INLINE void reduce_floats(void *out, const void *const *sources, int n, int d
     if (at < count) reduce_lanes(out, sources, n, dtype, op, at, count - at);
 }
 
-/* These carry counts and norms, never bulk, so plain loops do. Sums wrap through `sum_type`. */
-#define REDUCE_SCALARS(type, sum_type)                                  \
-    for (int64_t at = 0; at < count; at++) {                            \
-        type total = ((const type *)sources[0])[at];                    \
-        for (int i = 1; i < n; i++) {                                   \
-            type x = ((const type *)sources[i])[at];                    \
-            if (op == DS_SUM || op == DS_AVG) total = (sum_type)total + (sum_type)x; \
-            else if (isnan((double)x) || (op == DS_MIN ? x < total : x > total)) total = x; \
-        }                                                               \
-        ((type *)out)[at] = op == DS_AVG ? total / n : total;           \
+/* The other types go a block at a time, in plain loops that the compiler can vectorise. */
+#define FOLD(type, combined)                                                        \
+    for (int64_t at = 0; at < count; at += 256) {                                   \
+        type totals[256];                                                           \
+        int64_t length = ds_min(256, count - at);                                   \
+        memcpy(totals, (const type *)sources[0] + at, length * sizeof(type));       \
+        for (int source = 1; source < n; source++)                                  \
+            for (int64_t i = 0; i < length; i++) {                                  \
+                type a = totals[i], b = ((const type *)sources[source])[at + i];    \
+                totals[i] = (combined);                                             \
+            }                                                                       \
+        memcpy((type *)out + at, totals, length * sizeof(type));                    \
     }
 
+/* Sums and products wrap, through the unsigned type. */
+#define FOLD_INTEGERS(type, wrapping)                     \
+    if (op == DS_SUM) FOLD(wrapping, a + b)               \
+    else if (op == DS_PRODUCT) FOLD(wrapping, a * b)      \
+    else if (op == DS_MIN) FOLD(type, a < b ? a : b)      \
+    else if (op == DS_MAX) FOLD(type, a > b ? a : b)      \
+    else if (op == DS_BAND) FOLD(type, a & b)             \
+    else if (op == DS_BOR) FOLD(type, a | b)              \
+    else FOLD(type, a ^ b)
+
+static void reduce_doubles(void *out, const void *const *sources, int n, int op, int64_t count) {
+    if (op == DS_PRODUCT) FOLD(double, a * b)
+    else if (op == DS_MIN) FOLD(double, a < b || a != a ? a : b)
+    else if (op == DS_MAX) FOLD(double, a > b || a != a ? a : b)
+    else FOLD(double, a + b)
+    for (int64_t at = 0; op == DS_AVG && at < count; at++) ((double *)out)[at] /= n;
+}
+
 static void reduce(void *out, const void *const *sources, int n, int dtype, int op, int64_t count) {
+    if (dtype == DS_BOOL && op == DS_SUM) op = DS_BOR; /* a bool's byte must stay 0 or 1 */
     if (dtype == DS_F64) {
-        REDUCE_SCALARS(double, double)
+        reduce_doubles(out, sources, n, op, count);
     } else if (dtype == DS_I64) {
-        REDUCE_SCALARS(int64_t, uint64_t)
+        FOLD_INTEGERS(int64_t, uint64_t)
     } else if (dtype == DS_I32) {
-        REDUCE_SCALARS(int32_t, uint32_t)
+        FOLD_INTEGERS(int32_t, uint32_t)
+    } else if (dtype == DS_I8) {
+        FOLD_INTEGERS(int8_t, uint8_t)
+    } else if (dtype == DS_U8 || dtype == DS_BOOL) {
+        FOLD_INTEGERS(uint8_t, uint8_t)
     } else if (n == 2 && op <= DS_AVG) {
         const void *two[] = {sources[0], sources[1]}; /* stays in registers */
         if (op == DS_SUM) FOR_DTYPE(dtype, D, reduce_floats(out, two, 2, D, DS_SUM, count))

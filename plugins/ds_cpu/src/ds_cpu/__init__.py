@@ -14,7 +14,8 @@ def _create_group(options: Any, backend_options: object) -> Any:
 
     if backend_options is not None:
         raise ValueError(f"{BACKEND} takes no pg_options")
-    return ShmProcessGroup(options)
+    global_ranks = list(options.global_ranks_in_group or range(options.group_size))
+    return ShmProcessGroup(options.store, options.group_rank, global_ranks, options.timeout)
 
 
 if dist.is_available():

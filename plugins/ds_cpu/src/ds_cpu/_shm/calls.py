@@ -1,73 +1,117 @@
-"""A collective call as two integers, on which all ranks must agree. The layout is in shm.h."""
+"""What a collective asks of the ranks, and the terms that they must agree on. See shm.h."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch.distributed import DistBackendError, ReduceOp
+from torch import Tensor
+from torch.distributed import DistBackendError
 
 from ds_cpu._native import DTYPE_CODES
 
-Steps = Iterator[None]
-"""A collective in progress. It yields before it blocks, so that another thread can take over."""
-
-AGREE, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST = range(5)
 NAMES = (
-    *("barrier", "all_reduce", "reduce_scatter", "all_gather", "broadcast"),
-    *("reduce", "gather", "scatter", "all_to_all"),
+    *("all_reduce", "reduce", "reduce_scatter"),
+    *("all_gather", "gather", "broadcast", "scatter", "all_to_all"),
+    *("barrier", "sparse_all_reduce"),
 )
+ALL_REDUCE, REDUCE, REDUCE_SCATTER = range(3)
+ALL_GATHER, GATHER, BROADCAST, SCATTER, ALL_TO_ALL = range(3, 8)
+BARRIER, SPARSE_ALL_REDUCE = range(8, 10)  # these move no data
 
-_REDUCIBLE = [*DTYPE_CODES, torch.float64, torch.int64, torch.int32]
+SEND_PIECES = (REDUCE_SCATTER, SCATTER, ALL_TO_ALL)
+RECEIVE_PIECES = (ALL_GATHER, GATHER, ALL_TO_ALL)
+
+OPS = ("SUM", "AVG", "MIN", "MAX", "PRODUCT", "BAND", "BOR", "BXOR")
+REDUCIBLE = (
+    *DTYPE_CODES,
+    *(torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+)
 _OTHER = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
-_DTYPES = list(dict.fromkeys([*_REDUCIBLE, *_OTHER]))
-DTYPE_BITS = {dtype: code << 8 for code, dtype in enumerate(_DTYPES)}
-
-_KERNEL_OPS = ("SUM", "AVG", "MIN", "MAX")
-_OPS = list(dict.fromkeys([*_KERNEL_OPS, *ReduceOp.RedOpType.__members__]))
+_DTYPES = list(dict.fromkeys([*REDUCIBLE, *_OTHER]))
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
 class MismatchError(DistBackendError):
     """Ranks made different calls. No tensor has changed, and the group still works."""
 
 
-class Call(NamedTuple):
+class Terms(NamedTuple):
     code: int
-    length: int  # elements to reduce, or else bytes to move
+    length: int  # in bytes, of the longest piece that one rank gives another
+    digest: int = 0  # of any further sizes
+
+    @classmethod
+    def of(
+        cls,
+        kind: int,
+        dtype: torch.dtype = torch.float32,
+        length: int = 0,
+        op: str = "SUM",
+        root: int = 0,
+        digest: int = 0,
+    ) -> Terms:
+        code = kind | _DTYPE_CODES[dtype] << 8 | OPS.index(op) << 16 | root << 32
+        return cls(code, length, digest)
+
+    @property
+    def kind(self) -> int:
+        return self.code & 0xFF
+
+    @property
+    def op(self) -> str:
+        return OPS[self.code >> 16 & 0xFF]
+
+    @property
+    def root(self) -> int:
+        return self.code >> 32
 
     def __str__(self) -> str:
-        kind = self.code >> 24 & 0xFF
-        dtype, op = _DTYPES[self.code >> 8 & 0xFF], _OPS[self.code >> 16 & 0xFF]
-        if kind == AGREE:
-            return NAMES[kind]
+        if self.kind == BARRIER:
+            return NAMES[BARRIER]
+        dtype = _DTYPES[self.code >> 8 & 0xFF]
         details = [str(dtype).removeprefix("torch.")]
-        if "reduce" in NAMES[kind]:
-            details += [f"{self.length} elements", op]
-        elif NAMES[kind] != "all_to_all":
+        if self.kind != ALL_TO_ALL:
             details.append(f"{self.length // dtype.itemsize} elements")
-        if NAMES[kind] in ("broadcast", "reduce", "gather", "scatter"):
-            details.append(f"root {self.code >> 32}")
-        return f"{NAMES[kind]}({', '.join(details)})"
+        if self.kind <= REDUCE_SCATTER:
+            details.append(self.op)
+        if self.kind in (REDUCE, GATHER, BROADCAST, SCATTER):
+            details.append(f"root {self.root}")
+        return f"{NAMES[self.kind]}({', '.join(details)})"
 
-    def without_data(self) -> Call:
-        """The same call as a bare check of agreement."""
-        return Call(self.code & ~0xFF, self.length)
-
-    def mismatch(self, rank: int, peer: int, theirs: Call) -> MismatchError:
+    def mismatch(self, rank: int, peer: int, theirs: Terms) -> MismatchError:
+        lists = "" if theirs.digest == self.digest else ", on tensors of other number or sizes"
         return MismatchError(
-            f"ds_shm: ranks disagree: rank {rank} called {self}, but rank {peer} called {theirs}"
+            f"ds_shm: ranks disagree: rank {rank} called {self}, "
+            f"but rank {peer} called {theirs}{lists}"
+        )
+
+    def imbalance(self) -> MismatchError:
+        return MismatchError(
+            f"ds_shm: ranks disagree: in {self}, the size that one rank sends to another is not "
+            "the size that the other expects"
         )
 
 
-def op_name(op: Any) -> str:
-    return str(getattr(op, "op", op).name)  # a ReduceOp wraps the enumeration's member
+class Exchange(NamedTuple):
+    """One round of a collective. Each side is its tensors laid end to end.
+
+    A side with a piece for each rank has equal pieces, unless their sizes are given, in bytes.
+    An exchange works in place when `targets` is `sources`.
+    """
+
+    terms: Terms
+    sources: Sequence[Tensor] = ()
+    targets: Sequence[Tensor] = ()
+    sent: Sequence[int] | None = None
+    received: Sequence[int] | None = None
 
 
-def code_of(kind: int, dtype: torch.dtype = torch.float32, op: str = "SUM", root: int = 0) -> int:
-    # Byte 3 repeats the kind, so that it is still compared when byte 0 says to move no data.
-    return kind | DTYPE_BITS[dtype] | _OPS.index(op) << 16 | kind << 24 | root << 32
+Plan = Iterable[Exchange]
+"""A whole collective. One that is a generator does its own work between the exchanges."""
 
 
-def has_kernel(dtype: torch.dtype, op: str) -> bool:
-    return dtype in _REDUCIBLE and op in _KERNEL_OPS and (op != "AVG" or dtype.is_floating_point)
+def digest_of(tensors: Iterable[Tensor]) -> int:
+    # Tuples of integers hash alike in every process.
+    return hash(tuple((_DTYPE_CODES[tensor.dtype], tensor.numel()) for tensor in tensors))

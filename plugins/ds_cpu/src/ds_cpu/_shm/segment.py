@@ -9,16 +9,21 @@ from __future__ import annotations
 import ctypes
 import errno
 import fcntl
+import functools
 import io
 import mmap
 import os
 import secrets
+import struct
+import uuid
 import weakref
+from pathlib import Path
 from typing import NamedTuple
 
 HEADER_BYTES = 4096
 BUDGET_BYTES = 16 * 2**20  # for all the groups of one rank
 
+_NOTICE_BYTES = 128
 _TOKEN = slice(512, 520)
 _FAREWELL = slice(1024, 2048)
 
@@ -29,6 +34,7 @@ class Address(NamedTuple):
     pid: int
     descriptor: int
     token: int
+    place: int  # the same for processes that ought to see each other
 
 
 class Segment:
@@ -45,6 +51,7 @@ class Segment:
         """Raises OSError if the memory cannot be had."""
         if size + sum(segment.size for segment in _owned if segment.close.alive) > BUDGET_BYTES:
             raise OSError(errno.ENOMEM, f"its groups already use its {BUDGET_BYTES >> 20} MiB")
+        _place()  # if /proc cannot be read, this is the time to find out
         token = secrets.randbits(63)
         file = io.FileIO(os.memfd_create(_name(token), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
         try:
@@ -64,23 +71,32 @@ class Segment:
 
     @classmethod
     def open(cls, address: Address, size: int) -> Segment | None:
-        """A peer's segment, or None if this process cannot see it."""
+        """A peer's segment, or None if it is elsewhere. Raises OSError if it is out of reach."""
         path = f"/proc/{address.pid}/fd/{address.descriptor}"
         try:
             # On another host the path may be some stranger's file, which must not be opened.
             if _name(address.token) not in os.readlink(path):
                 return None
-            segment = cls(io.FileIO(path, "r+"), size)
         except OSError:
+            if address.place == _place():
+                raise
             return None
+        file = io.FileIO(path, "r+")
+        try:
+            segment = cls(file, size)
+        except OSError:
+            file.close()
+            raise
         return segment if segment.address.token == address.token else None
 
     @property
     def address(self) -> Address:
-        return Address(os.getpid(), self._file.fileno(), int.from_bytes(self._memory[_TOKEN]))
+        token = int.from_bytes(self._memory[_TOKEN])
+        return Address(os.getpid(), self._file.fileno(), token, _place())
 
-    def posted_step(self, step: int) -> bool:
-        return ctypes.c_uint32.from_address(self.pointer + step % 2 * 128).value == step % 2**32
+    def has_posted(self, step: int) -> bool:
+        (posted,) = struct.unpack_from("I", self._memory, step % 2 * _NOTICE_BYTES)
+        return bool((posted - step) % 2**32 < 2**31)
 
     def owner_is_gone(self) -> bool:
         try:
@@ -97,6 +113,13 @@ class Segment:
 
     def farewell(self) -> str:
         return self._memory[_FAREWELL].rstrip(b"\0").decode(errors="replace")
+
+
+@functools.cache
+def _place() -> int:
+    """This boot of this kernel, and our process namespace in it."""
+    boot = uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return (boot.int ^ Path("/proc/self/ns/pid").stat().st_ino) % 2**64
 
 
 def _name(token: int) -> str:

@@ -1,149 +1,244 @@
 """Running a group's collectives one at a time, in the order in which they were called.
 
-A collective runs in the caller's thread, which is fastest. Only an asynchronous one that finds a
-peer late moves to a background thread, where later ones then queue behind it.
+On one host, a collective of one exchange runs in the caller's thread, which is fastest. It moves
+to a background thread only if it is asynchronous and finds a peer late. All others are queued for
+that thread.
+
+Callers take no lock, and the background thread can finish any call that a caller has started. So
+a signal handler may use the group at any moment.
 """
 
 from __future__ import annotations
 
-import atexit
-import sys
+import contextlib
+import functools
+import queue
 import threading
-from collections import deque
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError, Work
+from torch.distributed import DistBackendError
 
-from ds_cpu._shm.calls import MismatchError, Steps
+from ds_cpu._shm import arguments, staging
+from ds_cpu._shm.calls import Exchange, MismatchError, Plan
+from ds_cpu._shm.hosts import Hosts
+from ds_cpu._shm.mailbox import DONE, MISMATCH, STATUS, WAITING, Check, Mailbox, Started
+from ds_cpu._shm.waiting import patiently
+from ds_cpu._shm.work import PendingWork, ShmWork
 
-_FINISHED = object()
-
-
-class ShmWork(Work):
-    def __init__(self, outputs: list[Tensor], pending: bool) -> None:
-        super().__init__()
-        self._outputs = outputs
-        self._error: BaseException | None = None
-        self._done = threading.Event() if pending else None
-        self._signal: torch.futures.Future[Any] | None = torch.futures.Future() if pending else None
-
-    def complete(self, error: BaseException | None) -> None:
-        assert self._done and self._signal
-        self._error = error
-        self._done.set()
-        self._signal.set_result(None)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._done and not self._done.wait(timeout.total_seconds() if timeout else None):
-            raise DistBackendError(f"ds_shm: the collective did not finish within {timeout}")
-        if self._error:
-            raise self._error
-        return True
-
-    def get_future(self) -> Any:
-        if self._signal:  # an error raised by a callback is one that C++ waiters see too
-            return self._signal.then(lambda _: self.result())
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
-
-    def is_completed(self) -> bool:
-        return self._done is None or self._done.is_set()
-
-    def is_success(self) -> bool:
-        return self._error is None
-
-    def exception(self) -> Any:
-        return self._error
+_Job = tuple[Callable[[Check], None], float | None, PendingWork]
 
 
 class Sequencer:
-    def __init__(self, on_failure: Callable[[str], None]) -> None:
-        self.lock = threading.Lock()
-        self.backlog: deque[tuple[Steps, ShmWork]] = deque()
-        self.failure: str | None = None
-        self._on_failure = on_failure
-        self._worker: threading.Thread | None = None
-        self._queued = threading.Condition(self.lock)
+    """`hosts` is None where all ranks share `mailbox`."""
 
-    def submit(self, steps: Steps, outputs: list[Tensor], asynchronous: bool) -> ShmWork:
-        with self.lock:
-            if not self.backlog and self.advance(steps, to_the_end=not asynchronous):
-                return ShmWork(outputs, pending=False)
-            work = ShmWork(outputs, pending=True)
-            self.backlog.append((steps, work))
-            if self._worker is None:
-                self._worker = threading.Thread(target=self._serve, name="ds_shm", daemon=True)
-                self._worker.start()
-                atexit.register(self._finish_at_exit)
-            self._queued.notify()
-        if threading.current_thread() is self._worker:
-            while not work.is_completed():  # a future's callback called us, and may wait for this
-                self._run_oldest()
+    def __init__(self, mailbox: Mailbox, hosts: Hosts | None, timeout: timedelta) -> None:
+        self.mailbox, self.hosts, self.timeout = mailbox, hosts, timeout
+        self.backlog: set[PendingWork] = set()
+        self.failure: str | None = None
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._turn = threading.Lock()  # among background threads only
+        self._free: set[threading.Thread] = set()  # those that are not running the user's code
+        self._serving = True
+        self._add_thread()
+
+    def submit(
+        self, plan: Plan, outputs: Sequence[Tensor], asynchronous: bool, seconds: float | None
+    ) -> ShmWork:
+        """`seconds` takes the place of the group's timeout."""
+        self._check_usable()
+        if isinstance(plan, list):
+            if len(plan) == 1 and not self.backlog and not self.hosts:
+                work = self._run_here(plan[0], outputs, asynchronous, seconds)
+                if work is not None:
+                    return work
+            plan = [staging.pinned(exchange) for exchange in plan]
+        work = self._enqueue(functools.partial(self._run_plan, plan), outputs, seconds)
         if not asynchronous:
             work.wait()
         return work
 
-    def advance(self, steps: Steps, to_the_end: bool) -> bool:
-        """Whether the collective has finished. Any error but a mismatch ends the group."""
+    def see_through(
+        self,
+        started: Started,
+        targets: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        asynchronous: bool,
+        seconds: float | None,
+    ) -> ShmWork:
+        """Go on with a call that has started and not succeeded yet."""
+        started.pin()
+        staged = started.exchange.targets
+        if asynchronous and started.call[STATUS] == WAITING:
+            if targets is not staged:
+                targets = [t if any(t is s for s in staged) else t.detach() for t in targets]
+
+            def finish(check: Check) -> None:
+                self.mailbox.finish(started, check)
+                staging.write_back(targets, staged)
+
+            return self._enqueue(finish, outputs, seconds)
+        check = self._watchdog(seconds)
+
+        def wait(give_up: Check) -> None:
+            def both() -> None:
+                check()
+                give_up()
+
+            self.mailbox.finish(started, both)
+            staging.write_back(targets, staged)
+
         try:
-            while self.failure is None:
-                with torch.no_grad():
-                    if next(steps, _FINISHED) is _FINISHED:
-                        return True
-                if not to_the_end:
-                    return False
-        except MismatchError:
+            patiently(wait, self.fail)
+        except DistBackendError as error:
+            self._note(error)
             raise
-        except BaseException as error:
-            self.fail(str(error).removeprefix("ds_shm: ") or type(error).__name__)
-            raise
-        raise DistBackendError(f"ds_shm: the group can no longer be used: {self.failure}")
+        return ShmWork(outputs)
+
+    def interrupted(self, call: Any) -> None:
+        """A handler raised just as a call started. Native code must not be left with its memory."""
+        if call[STATUS] == WAITING:
+            self.fail("it was interrupted as a collective began")
 
     def fail(self, reason: str) -> None:
         if self.failure is None:
             self.failure = reason
-            self._on_failure(reason)
+            self.mailbox.leave(reason)
+
+    def disown(self) -> None:
+        """In a forked child, which has none of our threads."""
+        self.failure = "this process is a fork of the rank that made it"
+        self._serving = False
+        self.mailbox.disown()
+
+    def finish_backlog(self) -> None:
+        if self.failure is None and (self.backlog or self.mailbox.is_busy()):
+            # Whoever waits for a collective that fails hears of it.
+            with contextlib.suppress(DistBackendError):
+                self._enqueue(self.mailbox.drain, (), None).wait()
+
+    def retire(self) -> None:
+        """End the background threads once the backlog is done. It does not wait for them."""
+        self._serving = False
+        self._jobs.put(None)
 
     def close(self) -> None:
-        """Let queued collectives finish, and end the background thread."""
-        with self.lock:
-            worker, self._worker = self._worker, None
-            self._queued.notify()
-        atexit.unregister(self._finish_at_exit)
-        if worker and worker is not threading.current_thread():
-            worker.join()
-        with self.lock:
+        if not self._serving:
+            return
+        try:
+            self.finish_backlog()
+        finally:
             self.fail("it destroyed the group")
+            self.retire()
+            self.mailbox.release()
+        for thread in self._free - {threading.current_thread()}:
+            thread.join()
 
-    def _finish_at_exit(self) -> None:
-        """Peers need our part of what is queued, unless we are leaving because of an error."""
-        if not hasattr(sys, "last_value"):
-            self.close()
+    def _run_here(
+        self,
+        exchange: Exchange,
+        outputs: Sequence[Tensor],
+        asynchronous: bool,
+        seconds: float | None,
+    ) -> ShmWork | None:
+        started = self.mailbox.prepare(staging.stage(exchange, self.mailbox.size))
+        try:
+            status = self.mailbox.start(started.call)
+            if status in (WAITING, MISMATCH):
+                return self.see_through(started, exchange.targets, outputs, asynchronous, seconds)
+        except BaseException:
+            self.interrupted(started.call)
+            raise
+        if status != DONE:
+            return None
+        staging.write_back(exchange.targets, started.exchange.targets)
+        return ShmWork(outputs)
+
+    def _run_plan(self, plan: Plan, check: Check) -> None:
+        for exchange in plan:
+            for tensor in (*exchange.sources, *exchange.targets):
+                arguments.check_memory(tensor)
+            staged = staging.stage(exchange, 1 if self.hosts else self.mailbox.size)
+            (self.hosts or self.mailbox).run(staged, check)
+            staging.write_back(exchange.targets, staged.targets)
+
+    def _watchdog(self, seconds: float | None) -> Check:
+        limit = self.timeout.total_seconds() if seconds is None else seconds
+        deadline = time.monotonic() + limit
+
+        def check() -> None:
+            self._check_usable()
+            if self.hosts:
+                self.hosts.check_peers()
+            if time.monotonic() > deadline:
+                late = ", ".join(map(str, self.mailbox.late_ranks()))
+                awaited = f"rank {late}" if late else "the other ranks"
+                raise DistBackendError(
+                    f"ds_shm: timed out after {limit:g} s waiting for {awaited}; "
+                    "set a longer timeout if that is too soon"
+                )
+
+        return check
+
+    def _check_usable(self) -> None:
+        if self.failure is not None:
+            raise DistBackendError(f"ds_shm: the group can no longer be used: {self.failure}")
+
+    def _note(self, error: BaseException) -> None:
+        """After any error but a mismatch, the ranks are out of step for good."""
+        if not isinstance(error, MismatchError):
+            self.fail(str(error).removeprefix("ds_shm: ") or type(error).__name__)
+
+    # The background threads
+
+    def _enqueue(
+        self, run: Callable[[Check], None], outputs: Sequence[Tensor], seconds: float | None
+    ) -> PendingWork:
+        work = PendingWork(outputs, self.fail)
+        self.backlog.add(work)
+        self._jobs.put((run, seconds, work))
+        if not self._serving:  # closed meanwhile, so there may be no thread left to refuse it
+            self._check_usable()
+        return work
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="ds_shm", daemon=True)
+        thread.start()
+        self._free.add(thread)
 
     def _serve(self) -> None:
-        while True:
-            with self.lock:
-                self._queued.wait_for(lambda: self.backlog or self._worker is None)
-                if not self.backlog:
-                    return
-            self._run_oldest()
+        while self._serve_one():
+            pass
 
-    def _run_oldest(self) -> None:
-        steps, work = self.backlog[0]
-        failure = None
-        try:
-            with torch.inference_mode():  # the caller's tensors may have been made in it
-                self.advance(steps, to_the_end=True)
-        except Exception as error:
-            failure = error
-        self.backlog.popleft()
-        work.complete(failure)
+    def _serve_one(self) -> bool:
+        with self._turn:
+            job = self._jobs.get()
+            if job is None:
+                self._jobs.put(None)  # for the next thread
+                return False
+            run, seconds, work = job
+            failure = None
+            try:
+                self._check_usable()
+                with torch.inference_mode():  # the caller's tensors may have been made in it
+                    run(self._watchdog(seconds))
+            except Exception as error:
+                self._note(failure := error)
+            del job, run
+            self.backlog.discard(work)
+            work.complete(failure)
+            if not work.signals:
+                return True
+            # A future's callback may wait for later collectives, so another thread must serve them.
+            self._free.discard(threading.current_thread())
+            if not self._free:
+                self._add_thread()
+        work.notify()
+        if len(self._free) > 1:
+            return False
+        self._free.add(threading.current_thread())
+        return True

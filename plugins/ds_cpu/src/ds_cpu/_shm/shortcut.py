@@ -1,63 +1,94 @@
-"""The latency path of `inference_all_reduce`.
+"""The latency path, for the calls that a model repeats at every step.
 
-At 4 KiB the exchange takes half a microsecond, and each question put to a tensor a tenth of one.
-So a layout is examined once, and afterwards recognised in a single call.
+At 4 KiB the exchange takes about a microsecond, torch's dispatcher ten, and each question put to
+a tensor a tenth of one. So a call's layout is examined once, and afterwards recognised at a glance.
 """
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_cpu import _library
-from ds_cpu._shm import calls
+from ds_cpu._shm import staging
+from ds_cpu._shm.calls import NAMES, Exchange, Plan, Terms
+from ds_cpu._shm.dispatch import profiled
+from ds_cpu._shm.mailbox import MISMATCH, SOURCE, TARGET, WAITING, Call, Started
 from ds_cpu._shm.sequencer import Sequencer
-from ds_cpu._shm.transport import Transport
+from ds_cpu._shm.tracing import untraced
+from ds_cpu._shm.work import ShmWork
 
-AllReduce = Callable[[Tensor, Any], None]
+Planning = Callable[[Tensor, Any, Any], Plan]
+"""Takes the target, the op and the source, and makes all the checks."""
 
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_profiling = torch.autograd._profiler_enabled
+_mark_modified = torch._C._increment_version
+_copy_of = Call.from_buffer_copy
 _SIZES = 256
 _LAYOUTS_PER_SIZE = 4
+_HIGH_ADDRESS = 2**40  # a freed view's address is just its offset, so a high one needs no look
 
 
-def with_shortcut(general: AllReduce, transport: Transport, sequencer: Sequencer) -> AllReduce:
-    mailbox = transport.direct
-    start = _library.library().ds_shm_start_in_place
-    mark_modified = torch._C._increment_version
-    lock, backlog = sequencer.lock, sequencer.backlog
-    known: dict[int, list[tuple[Callable[[Tensor], bool], Any, Any]]] = {}
+def shortcut(
+    sequencer: Sequencer, kind: int, planning: Planning, tells_autograd: bool = False
+) -> Callable[..., ShmWork | None]:
+    """A function that runs one kind of collective. It may return None for one that has ended."""
+    start, backlog = sequencer.mailbox.start, sequencer.backlog
+    known: dict[int, list[tuple[Callable[..., bool], Any, bytes, Terms]]] = {}
 
-    def all_reduce(tensor: Tensor, op: Any) -> None:
-        for same_layout, same_op, arguments in known.get(tensor.numel(), ()):
-            if op is same_op and same_layout(tensor):
-                with lock:
-                    arguments[3] = pointer = tensor.data_ptr()
-                    # A freed view's address is just its offset, so a high one needs no look.
-                    backed = pointer > 2**40 or (pointer and tensor.untyped_storage().nbytes())
-                    if mailbox and backed and not backlog and sequencer.failure is None:
-                        mark_modified((tensor,))
-                        if status := start(arguments):
-                            sequencer.advance(mailbox.finish(status, transport.watchdog()), True)
-                        return
-        general(tensor, op)
-        mark_modified((tensor,))
-        name = calls.op_name(op)
-        if mailbox and _is_plain(tensor) and calls.has_kernel(tensor.dtype, name):
+    @untraced
+    def run(
+        target: Tensor, op: Any, source: Tensor | None = None, asynchronous: bool = False
+    ) -> ShmWork | None:
+        """With no source, it works in place. `op` is recognised by identity."""
+        for fits, same_op, blank, terms in known.get(target.numel(), ()):
+            if op is same_op and (fits(target) if source is None else fits(target, source)):
+                call = _copy_of(blank)
+                call[TARGET] = address = target.data_ptr()
+                if source is not None:
+                    call[SOURCE] = source.data_ptr()
+                    address = min(address, call[SOURCE])
+                if backlog or _profiling() or (address < _HIGH_ADDRESS and _freed(target, source)):
+                    return in_full(target, op, source, asynchronous, learn=False)
+                if tells_autograd:
+                    _mark_modified((target,))
+                try:
+                    if not (status := start(call)):
+                        return None
+                    if status in (WAITING, MISMATCH):
+                        targets = [target]
+                        sources = targets if source is None else [source]
+                        started = Started(call, Exchange(terms, sources, targets))
+                        return sequencer.see_through(started, targets, targets, asynchronous, None)
+                except BaseException:
+                    sequencer.interrupted(call)
+                    raise
+                return in_full(target, op, source, asynchronous, learn=False)
+        return in_full(target, op, source, asynchronous, learn=True)
+
+    def in_full(
+        target: Tensor, op: Any, source: Tensor | None, asynchronous: bool, learn: bool
+    ) -> ShmWork:
+        plan = planning(target, op, source)
+        tensors = (target,) if source is None else (target, source)
+        is_simple = isinstance(plan, list) and not sequencer.hosts
+        if learn and is_simple and all(map(staging.is_plain, tensors)):
             if len(known) >= _SIZES:
                 known.clear()
-            guard = _TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            code = calls.code_of(calls.ALL_REDUCE, tensor.dtype, name)
-            arguments = (ctypes.c_int64 * 4)(mailbox.handle, code, tensor.numel())
-            others = known.get(tensor.numel(), [])[: _LAYOUTS_PER_SIZE - 1]
-            known[tensor.numel()] = [(guard.check, op, arguments), *others]
+            ((terms, *_),) = plan
+            guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            entry = (guards.check, op, bytes(sequencer.mailbox.blank_call(terms)), terms)
+            known[target.numel()] = [entry, *known.get(target.numel(), [])][:_LAYOUTS_PER_SIZE]
+        if tells_autograd:
+            _mark_modified((target,))
+        with profiled(NAMES[kind], [target]):
+            return sequencer.submit(plan, [target], asynchronous, None)
 
-    return all_reduce
+    return run
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_neg()
+def _freed(*tensors: Tensor | None) -> bool:
+    return any(tensor is not None and not tensor.untyped_storage().nbytes() for tensor in tensors)

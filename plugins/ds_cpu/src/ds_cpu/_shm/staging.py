@@ -7,87 +7,56 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ds_cpu._shm.calls import Steps
-from ds_cpu._shm.transport import Transport
+from ds_cpu._shm import arguments, calls
+from ds_cpu._shm.calls import Exchange
 
 
-def check(tensors: Sequence[Tensor], written: bool) -> None:
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            raise ValueError(f"ds_shm takes CPU tensors, not one on {tensor.device}")
-        if tensor.layout != torch.strided:
-            raise ValueError(f"ds_shm takes dense tensors here, not {tensor.layout}")
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise ValueError(f"ds_shm takes plain tensors, not a {type(tensor).__name__}")
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise ValueError("ds_shm was given a tensor whose memory has been freed")
-        expanded = not tensor.is_contiguous() and any(
-            stride == 0 and size > 1
-            for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-        )
-        if written and expanded:
-            raise ValueError("ds_shm cannot write to an expanded tensor; clone it first")
+def stage(exchange: Exchange, pieces: int) -> Exchange:
+    """The same exchange on plain memory. Each side is one tensor, or `pieces` if it is divided."""
+    terms, sources, targets, sent, received = exchange
+    in_place = targets is sources
+    if len(sources) > 1 and not (len(sources) == pieces and terms.kind in calls.SEND_PIECES):
+        sources = [torch.cat([source.detach().flatten() for source in sources])]
+    elif not all(map(is_plain, sources)):
+        sources = [source if is_plain(source) else _copy_of(source) for source in sources]
+    if in_place:
+        targets = sources
+    elif len(targets) > 1 and not (len(targets) == pieces and terms.kind in calls.RECEIVE_PIECES):
+        targets = [targets[0].new_empty(sum(target.numel() for target in targets))]
+    elif not all(map(is_plain, targets)):
+        targets = [t if is_plain(t) else t.new_empty(t.shape) for t in targets]
+    return Exchange(terms, sources, targets, sent, received)
 
 
-def check_parts(whole: Sequence[Tensor], part: Tensor, size: int) -> None:
-    """`whole` must hold `size` pieces like `part`: in one tensor, or in one tensor each."""
-    wanted = [part.numel() * size] if len(whole) == 1 else [part.numel()] * size
-    if [t.numel() for t in whole] != wanted or any(t.dtype != part.dtype for t in whole):
-        found = ", ".join(f"{tensor.numel()} of {tensor.dtype}" for tensor in whole)
-        raise ValueError(f"ds_shm needs {size} x {part.numel()} of {part.dtype}, not {found}")
+def write_back(targets: Sequence[Tensor], staged: Sequence[Tensor]) -> None:
+    if staged is targets:
+        return
+    if len(staged) != len(targets):
+        staged = staged[0].split([target.numel() for target in targets])
+    with torch.inference_mode():  # the caller's tensors may have been made in it
+        for target, result in zip(targets, staged, strict=True):
+            # Like torch's own backends, we leave the version counter alone. DDP and FSDP need that.
+            if result is not target:
+                arguments.check_memory(target)
+                target.data.copy_(result.view(target.shape))
 
 
-def all_reduce(transport: Transport, tensor: Tensor, op: str) -> Steps:
-    plain = _plain(tensor)
-    yield from transport.all_reduce(plain, op)
-    _write_back(tensor, plain)
+def with_own_sources(exchange: Exchange) -> Exchange:
+    """For an exchange whose targets lie over its sources."""
+    return exchange._replace(sources=[_copy_of(source) for source in exchange.sources])
 
 
-def broadcast(transport: Transport, tensor: Tensor, root: int) -> Steps:
-    plain = _plain(tensor)
-    yield from transport.broadcast(plain, root)
-    if root != transport.rank:
-        _write_back(tensor, plain)
+def pinned(exchange: Exchange) -> Exchange:
+    """The exchange on aliases, which hold on to the memory even after `tensor.data = other`."""
+    sources = [source.detach() for source in exchange.sources]
+    in_place = exchange.targets is exchange.sources
+    targets = sources if in_place else [target.detach() for target in exchange.targets]
+    return exchange._replace(sources=sources, targets=targets)
 
 
-def all_gather(transport: Transport, outputs: Sequence[Tensor], source: Tensor) -> Steps:
-    whole = (
-        _plain(outputs[0]) if len(outputs) == 1 else source.new_empty(len(outputs), source.numel())
-    )
-    yield from transport.all_gather(whole, _apart(_plain(source), whole, transport.rank))
-    if len(outputs) == 1:
-        _write_back(outputs[0], whole)
-    else:
-        for output, row in zip(outputs, whole, strict=True):
-            _write_back(output, row.view(output.shape))
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
-def reduce_scatter(
-    transport: Transport, output: Tensor, sources: Sequence[Tensor], op: str
-) -> Steps:
-    whole = _plain(sources[0] if len(sources) == 1 else torch.cat([s.flatten() for s in sources]))
-    plain = _apart(_plain(output), whole, transport.rank)
-    yield from transport.reduce_scatter(plain, whole, op)
-    _write_back(output, plain)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _apart(part: Tensor, whole: Tensor, rank: int) -> Tensor:
-    """`part` itself if it is clear of `whole` or is just this rank's piece of it; else a copy."""
-    offset = part.data_ptr() - whole.data_ptr()
-    return (
-        part.clone()
-        if -part.nbytes < offset < whole.nbytes and offset != rank * part.nbytes
-        else part
-    )
-
-
-def _write_back(tensor: Tensor, plain: Tensor) -> None:
-    # Like torch's own backends, this leaves the version counter alone; DDP and FSDP rely on that.
-    if plain is not tensor:
-        tensor.data.copy_(plain)
+def _copy_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

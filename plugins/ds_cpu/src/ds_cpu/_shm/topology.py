@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 
 from ds_accel import DsAccelError, FallbackWarning
-from ds_cpu import _library
 from ds_cpu._shm.mailbox import Mailbox, segment_bytes
 from ds_cpu._shm.segment import Address, Segment
 
@@ -21,47 +21,45 @@ _CORE_BYTES = 512
 @dataclass
 class Topology:
     hosts: list[list[int]]  # group ranks; the first of each host speaks for it between hosts
-    mailbox: Mailbox | None  # None where this rank is alone on its host
+    mailbox: Mailbox  # among the ranks of our host
 
 
 def discover(gloo: Any, global_ranks: list[int]) -> Topology:
     rank, size = gloo.rank(), gloo.size()
-    alone = Topology([[peer] for peer in range(size)], None)
-    if size == 1:
-        return alone
-    own, reason = None, ""
+    name, own, reason = global_ranks[rank], None, ""
     try:
-        _library.best_variant()
+        alone = Mailbox([], [name], 0, crowded=False)
+        if size == 1:
+            return Topology([[0]], alone)
         own = Segment.create(segment_bytes(size))
     except OSError as error:
-        reason = f"rank {global_ranks[rank]} could not get shared memory: {error.strerror}"
+        reason = f"rank {name} could not get shared memory: {error.strerror}"
     except DsAccelError as error:  # the others must not be left waiting for us
-        _exchange(gloo, _padded(f"!rank {global_ranks[rank]}: {error}"))
+        _worst(gloo, f"!rank {name}: {error}")
         raise
-    reasons = [
-        text.rstrip(b"\0").decode(errors="replace") for text in _exchange(gloo, _padded(reason))
-    ]
-    if own is None or any(reasons):
-        reason = max(reasons, key=lambda text: (text.startswith("!"), bool(text)))
-        if reason.startswith("!"):
-            raise DsAccelError(reason[1:])
-        if rank == 0:
-            warnings.warn(f"ds_shm is using gloo, because {reason}", FallbackWarning, stacklevel=2)
-        return alone
+    if (reason := _worst(gloo, reason)).startswith("!"):
+        raise DsAccelError(reason[1:])
+    if own is None or reason:
+        _warn(rank, f"ds_shm is using gloo, because {reason}")
+        return Topology([[peer] for peer in range(size)], alone)
 
-    packed = _exchange(gloo, b"".join(number.to_bytes(8) for number in own.address))
-    addresses = [Address(*(int.from_bytes(p[i : i + 8]) for i in (0, 8, 16))) for p in packed]
-    seen = [
-        own if peer == rank else Segment.open(addresses[peer], own.size) for peer in range(size)
-    ]
-    sight = _exchange(gloo, bytes(segment is not None for segment in seen))
+    seen: list[Segment | None] = []
+    for peer, packed in enumerate(_exchange(gloo, struct.pack("4Q", *own.address))):
+        address = Address(*struct.unpack("4Q", packed))
+        try:
+            seen.append(own if peer == rank else Segment.open(address, own.size))
+        except OSError as error:
+            seen.append(None)
+            reason = f"rank {name} could not open rank {global_ranks[peer]}'s: {error.strerror}"
+    hosts = group_by_sight(_exchange(gloo, bytes(segment is not None for segment in seen)))
     allowed = sum(1 << core % (8 * _CORE_BYTES) for core in os.sched_getaffinity(0))
     masks = _exchange(gloo, allowed.to_bytes(_CORE_BYTES))
+    if reason := _worst(gloo, reason):
+        _warn(rank, f"ds_shm is using gloo in place of shared memory, because {reason}")
 
-    hosts = group_by_sight(sight)
     local = next(host for host in hosts if rank in host)
     if len(local) == 1:
-        return Topology(hosts, None)
+        return Topology(hosts, alone)
     cores = 0
     for peer in local:
         cores |= int.from_bytes(masks[peer])
@@ -85,8 +83,16 @@ def group_by_sight(sight: list[bytes]) -> list[list[int]]:
     return hosts
 
 
-def _padded(text: str) -> bytes:
-    return text.encode()[:_REASON_BYTES].ljust(_REASON_BYTES, b"\0")
+def _warn(rank: int, message: str) -> None:
+    if rank == 0:
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def _worst(gloo: Any, problem: str) -> str:
+    """One of the ranks' problems, the same on all, or "". One that starts with "!" comes first."""
+    padded = problem.encode()[:_REASON_BYTES].ljust(_REASON_BYTES, b"\0")
+    problems = [text.rstrip(b"\0").decode(errors="replace") for text in _exchange(gloo, padded)]
+    return max(problems, key=lambda text: (text.startswith("!"), bool(text)))
 
 
 def _exchange(gloo: Any, data: bytes) -> list[bytes]:

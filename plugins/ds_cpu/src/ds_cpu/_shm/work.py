@@ -1,0 +1,186 @@
+"""The handle of a collective.
+
+torch's C++ holds a Work without holding the Python object that gives it its behaviour. So a Work
+that C++ still refers to is kept in `_held`, until a later look finds that it no longer does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError, ProcessGroup, Work
+
+from ds_accel import DeviceError
+from ds_cpu._shm.tracing import untraced
+from ds_cpu._shm.waiting import patiently
+
+_LOOKS = 8  # at held works, for each one that is added
+_SMALL = 4096  # elements
+_SLICE_SECONDS = 0.1
+
+compiler_tracks_works: Any = vars(torch._C._distributed_c10d)[
+    "_allow_inflight_collective_as_graph_input"
+]
+
+_held: dict[ShmWork, None] = {}
+
+# pybind11 stores an object's C++ address after Python's header. torch's counter for storages
+# reads the base class that a Work shares with them.
+_HEADER = object.__basicsize__
+_word_at = ctypes.c_void_p.from_address
+_use_count: Any = torch._C._storage_Use_Count
+
+
+def check_layout(group: ProcessGroup) -> None:
+    """Refuse a torch whose objects are not laid out as `_use_count` needs."""
+    if _word_at(id(group) + _HEADER).value != group._id():  # type: ignore[attr-defined]
+        raise DeviceError(f"ds_shm does not work with this build of torch {torch.__version__}")
+
+
+class ShmWork(Work):
+    """A collective that has succeeded."""
+
+    _claimed = False  # whether anyone has waited for it, or taken its future
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        Work.__init__(self)
+        self._outputs: Sequence[Any] = outputs
+
+    @untraced
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._claimed = True
+        if self in _held:
+            if compiler_tracks_works():
+                self.synchronize()  # takes it off torch's list of unfinished collectives
+            self._loosen()
+        return True
+
+    @untraced
+    def result(self) -> list[Tensor]:
+        outputs = [each() if isinstance(each, weakref.ref) else each for each in self._outputs]
+        self.wait()
+        if any(output is None for output in outputs):
+            raise DistBackendError("ds_shm: the collective's result was taken, and has been freed")
+        return outputs  # type: ignore[return-value]
+
+    @untraced
+    def get_future(self) -> Any:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return True
+
+    def exception(self) -> Any:
+        return None
+
+    @untraced
+    def __del__(self) -> None:
+        if _use_count is not None and _use_count(_word_at(id(self) + _HEADER).value) > 1:
+            self.hold()
+            if self._claimed:
+                self._loosen()
+
+    def hold(self) -> None:
+        release_unused(_LOOKS)
+        _held[self] = None
+
+    def _is_shared(self) -> bool:
+        return bool(_use_count(_word_at(id(self) + _HEADER).value) > 1)
+
+    def _loosen(self) -> None:
+        """C++ drops a finished Work without telling us, and large results must not linger."""
+        if not self._is_shared():
+            _held.pop(self, None)
+            return
+        self._outputs = [
+            weakref.ref(each) if isinstance(each, Tensor) and each.numel() > _SMALL else each
+            for each in self._outputs
+        ]
+
+
+class PendingWork(ShmWork):
+    """A collective that another thread completes. No method takes a lock that it could need."""
+
+    def __init__(self, outputs: Sequence[Tensor], abandon: Callable[[str], None]) -> None:
+        super().__init__(outputs)
+        self._abandon = abandon
+        self._error: BaseException | None = None
+        self._done = False
+        self._latch = threading.Lock()
+        self._latch.acquire()
+        self.signals: list[torch.futures.Future[Any]] = []
+
+    def complete(self, error: BaseException | None) -> None:
+        self._error, self._done = error, True
+        self._latch.release()
+
+    def notify(self) -> None:
+        """Complete the futures, which runs the user's callbacks."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self.signals.pop(0).set_result(None)
+
+    @untraced
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._done:
+            seconds = timeout.total_seconds() if timeout else 0
+            deadline = time.monotonic() + (seconds if seconds > 0 else float("inf"))
+            patiently(lambda give_up: self._block(deadline, give_up), self._abandon)
+        if not self._done:
+            raise DistBackendError(f"ds_shm: timed out after {timeout}, and the collective goes on")
+        super().wait()
+        if self._error:
+            raise self._error
+        return True
+
+    @untraced
+    def get_future(self) -> Any:
+        signal: torch.futures.Future[Any] = torch.futures.Future()
+        # An error raised by a callback is one that C++ waiters see too.
+        future = signal.then(lambda _: self.result())
+        self.signals.append(signal)
+        if self._done:
+            self.notify()
+        return future
+
+    @untraced
+    def is_completed(self) -> bool:
+        return self._done
+
+    @untraced
+    def is_success(self) -> bool:
+        return self._error is None
+
+    @untraced
+    def exception(self) -> Any:
+        return self._error
+
+    def _block(self, deadline: float, give_up: Callable[[], None]) -> None:
+        # In slices, because a waiter that is interrupted may never pass the latch on.
+        while not self._done and (left := deadline - time.monotonic()) > 0:
+            if self._latch.acquire(timeout=min(left, _SLICE_SECONDS)):
+                self._latch.release()
+            else:
+                give_up()
+
+
+def release_unused(limit: int | None = None) -> None:
+    for work in list(itertools.islice(_held, limit)):
+        _held.pop(work, None)
+        if work._is_shared():
+            _held[work] = None  # to the back
