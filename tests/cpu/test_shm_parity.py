@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_accel.distributed import inference_all_reduce
-from support.ranks import assert_passed, run_each, run_ranks
+from support.ranks import assert_passed, eventually, run_each, run_ranks
 
 LONG = timedelta(seconds=20)
 
@@ -109,6 +109,27 @@ def lists_that_differ(rank):
     dist.barrier()
 
 
+def autograd_hears_what_it_does_on_gloo(rank):
+    def changed(group):
+        whole, piece, flags = torch.ones(2), torch.ones(1), []
+        for call, output in [
+            (lambda: dist.all_reduce(piece, group=group), piece),
+            (lambda: dist.broadcast(piece, 0, group), piece),
+            (lambda: dist.all_gather_into_tensor(whole, piece, group), whole),
+            (lambda: dist.all_gather(list(whole.chunk(2)), piece, group), whole),
+            (lambda: dist.reduce_scatter_tensor(piece, whole, group=group), piece),
+            (lambda: dist.all_to_all(list(whole.chunk(2)), [piece] * 2, group), whole),
+            (lambda: dist.all_to_all_single(whole, torch.ones(2), group=group), whole),
+            (lambda: dist.gather(piece, None if rank else list(whole.chunk(2)), 0, group), whole),
+        ] * 2:
+            before = output._version
+            call()
+            flags.append(output._version > before)
+        return flags
+
+    assert changed(None) == changed(dist.new_group(backend="gloo"))
+
+
 def joining(rank):
     for by_initial_size, alone in ((True, 0.5), (False, 1.0)):
         model, gradients = DistributedDataParallel(nn.Linear(1, 1, bias=False)), []
@@ -173,6 +194,24 @@ def dispatch_modes(rank):
     assert tensor.tolist() == [8, 4]
 
 
+def a_work_lives_while_torch_holds_it(rank):
+    for late in (0, 0.1):
+        time.sleep(late * rank)
+        works = [dist.all_reduce(torch.ones(2), async_op=True), dist.barrier(async_op=True)]
+        for _ in range(3):
+            dist.barrier()
+        boxes, references = [work.boxed() for work in works], list(map(weakref.ref, works))
+        del works
+        for _ in range(3):
+            dist.barrier()
+        assert dist.Work.unbox(boxes[0]).get_future().wait()[0].tolist() == [2, 2]
+        assert dist.Work.unbox(boxes[1]).wait()
+        del boxes
+        for _ in range(3):
+            dist.barrier()
+        assert eventually(lambda references=references: all(each() is None for each in references))
+
+
 def memory_outlives_its_tensor(rank):
     time.sleep(0.3 * rank)
     tensors = [torch.ones(2**22), torch.ones(2**23)[::2], torch.ones(2**22)]
@@ -186,7 +225,8 @@ def memory_outlives_its_tensor(rank):
 
 
 def memory_that_is_freed_is_noticed(rank):
-    time.sleep(0.5 * rank)
+    dist.barrier()
+    time.sleep(1.0 * rank)
     work = dist.all_reduce(tensor := torch.ones(2**22), async_op=True)
     if rank == 0:
         time.sleep(0.1)
@@ -202,8 +242,7 @@ def results_do_not_linger(rank):
         gathered = functional.wait_tensor(functional.all_gather_tensor(tensor, 0, dist.group.WORLD))
         memory = [weakref.ref(each.untyped_storage()) for each in (tensor, gathered)]
         del tensor, gathered
-        time.sleep(0.05)
-        assert [reference() for reference in memory] == [None, None]
+        assert eventually(lambda memory=memory: all(each() is None for each in memory))
 
 
 def timeouts(rank):
@@ -226,8 +265,9 @@ CHECKS = {
     check.__name__: check
     for check in (
         *(overloads, views_that_gloo_gets_wrong, refusals, lists_that_differ, joining, splitting),
+        a_work_lives_while_torch_holds_it,
         *(profiling, dispatch_modes, memory_outlives_its_tensor, memory_that_is_freed_is_noticed),
-        *(results_do_not_linger, timeouts),
+        *(results_do_not_linger, timeouts, autograd_hears_what_it_does_on_gloo),
     )
 }
 BETWEEN_HOSTS = ["overloads", "views_that_gloo_gets_wrong", "lists_that_differ", "joining"]

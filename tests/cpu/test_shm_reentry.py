@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import DistBackendError
 
 from ds_accel.distributed import inference_all_reduce
-from support.ranks import assert_passed, run_each, run_ranks
+from support.ranks import assert_passed, eventually, run_each, run_ranks
 
 WAYS_TO_WAIT = [
     inference_all_reduce,
@@ -21,14 +21,17 @@ WAYS_TO_WAIT = [
 ]
 
 
-def interrupt_rank_0(rank, handler):
-    """Rank 0 gets a signal while it waits for rank 1, in the collective that comes next."""
+def interrupt_rank_0(rank, handler, late=1.3):
+    """Rank 0 gets a signal while it waits for rank 1, in the collective that comes next.
+
+    A blocking call holds handlers off for a second.
+    """
     dist.barrier()
     if rank == 0:
         signal.signal(signal.SIGALRM, lambda *_: handler())
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
     else:
-        time.sleep(0.3)
+        time.sleep(late)
 
 
 def handler_calls_collectives(rank):
@@ -36,13 +39,46 @@ def handler_calls_collectives(rank):
         dist.all_gather_object(everyone := [None, None], rank)
         saved.append(everyone)
 
-    for all_reduce in WAYS_TO_WAIT * 2:  # the second time takes the shortcut
+    for all_reduce in WAYS_TO_WAIT:
+        all_reduce(torch.ones(100_000))  # so that the next takes the shortcut
         saved = []
         interrupt_rank_0(rank, save)
         all_reduce(tensor := torch.ones(100_000))
         if rank:
             save()
         assert (tensor == 2).all() and saved == [[0, 1]]
+
+
+def handler_waits_on_another_group(rank):
+    side = dist.new_group(backend="gloo")
+    interrupt_rank_0(rank, lambda: dist.barrier(side))
+    dist.all_reduce(tensor := torch.ones(1_000_000))
+    if rank:
+        dist.barrier(side)
+    assert (tensor == 2).all()
+
+
+def handler_sees_a_prompt_collective_whole(rank):
+    tensor, seen = torch.ones(4), []
+    interrupt_rank_0(rank, lambda: seen.extend(tensor.tolist()), late=0.5)
+    dist.all_reduce(tensor)
+    assert rank or len(dist.group.WORLD.hosts) > 1 or (eventually(lambda: seen) == [2] * 4)
+
+
+def ctrl_c_strikes_anywhere(rank):
+    """It is never lost, and a group whose peers are healthy outlives it."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for number in range(60):
+        all_reduce, stop = WAYS_TO_WAIT[number % 3], torch.zeros(2)
+        if rank == 0:
+            deadline = time.monotonic() + 5
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.002 + number / 20_000)
+                while time.monotonic() < deadline:
+                    all_reduce(stop)
+            all_reduce(torch.ones(2))
+        while rank and not stop[0]:
+            all_reduce(stop)
 
 
 def handler_raises(rank):
@@ -52,8 +88,8 @@ def handler_raises(rank):
     def stop():
         raise PreemptedError
 
-    for all_reduce in WAYS_TO_WAIT:
-        interrupt_rank_0(rank, stop)
+    for all_reduce, late in zip(WAYS_TO_WAIT, (1.3, 0.8, 0.8, 0.8), strict=True):
+        interrupt_rank_0(rank, stop, late)
         tensor = torch.ones(100_000)
         if rank:
             all_reduce(tensor)
@@ -106,8 +142,7 @@ def callbacks_wait_for_later_collectives(rank):
     chained = [future.then(after_the_last) for future in futures[:-1]]
     assert [future.wait()[0].item() for future in chained] == [8, 10, 12, 14]
     assert futures[-1].then(with_another).wait().tolist() == [16] * 3
-    time.sleep(0.2)
-    assert sum(thread.name == "ds_shm" for thread in threading.enumerate()) <= 3
+    assert eventually(lambda: sum(each.name == "ds_shm" for each in threading.enumerate()) <= 3)
 
 
 def forked_child_is_refused(rank):
@@ -130,6 +165,8 @@ def forked_child_is_refused(rank):
 CHECKS = {
     check.__name__: check
     for check in (
+        *(handler_waits_on_another_group, handler_sees_a_prompt_collective_whole),
+        ctrl_c_strikes_anywhere,
         *(handler_calls_collectives, handler_raises, handler_destroys_the_group),
         *(handler_strikes_anywhere, callbacks_wait_for_later_collectives, forked_child_is_refused),
     )
@@ -142,7 +179,7 @@ def check(rank):
 
 @pytest.fixture(scope="module", params=[2, [[0], [1]]], ids=str)
 def results(request):
-    return run_ranks(check, request.param, backend=None, limit=100)
+    return run_ranks(check, request.param, backend=None, limit=200)
 
 
 @pytest.mark.parametrize("name", CHECKS)

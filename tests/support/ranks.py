@@ -149,6 +149,14 @@ def run_each(rank, checks):
     return errors
 
 
+def eventually(condition):
+    """For what a background thread does a moment after a collective has ended."""
+    deadline = time.monotonic() + 5
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
 def assert_passed(results, name):
     errors = [each[name] for each in results if each[name]]
     assert not errors, "\n".join(errors)

@@ -18,7 +18,8 @@ static ds_notice *notice(const ds_shm *g, int64_t rank) {
 
 /* Waking takes long enough to send the peer to sleep in turn. So only a call's first wait is short,
  * since that one may be holding up an asynchronous caller. */
-enum { PATIENCE = 4 };
+enum { LONGER = 4 };
+enum { LOOK_NS = 50000000 }; /* between looks at whether the group has been closed */
 
 /* Posting and waiting */
 
@@ -127,7 +128,7 @@ static int advance(ds_call *c, int64_t sleep_ns) {
             g->posted = 1;
         }
         for (int64_t rank = 0; rank < g->size; rank++) {
-            if (spin(g, rank, g->spin_ns * (sleep_ns || !is_first_step(g) ? PATIENCE : 1))) continue;
+            if (spin(g, rank, g->spin_ns * (sleep_ns || !is_first_step(g) ? LONGER : 1))) continue;
             if (sleep_ns) doze(g, rank, sleep_ns);
             /* After the long wait for a call to begin, Python checks that its memory is still there. */
             if (is_first_step(g) || !has_posted(g, rank)) return DS_WAITING;
@@ -157,7 +158,12 @@ static int begin(ds_call *c) {
     g->active = c;
     g->total = kind_of(c) < DS_BARRIER ? c->terms.count : 0;
     g->done = g->gathering = 0;
-    return advance(c, 0);
+    int status = advance(c, 0);
+    if (status != DS_WAITING || !c->patience_ns) return status;
+    int64_t deadline = now_ns() + c->patience_ns, left = c->patience_ns;
+    for (; status == DS_WAITING && left > 0 && !g->closed; left = deadline - now_ns())
+        status = advance(c, ds_min(left, LOOK_NS));
+    return status;
 }
 
 DS_EXPORT int ds_shm_start(ds_call *c) {

@@ -64,6 +64,7 @@ typedef struct {
     _Atomic int64_t status;
     int64_t peer; /* after a mismatch: who disagrees (-1 if the balance is off), and how */
     ds_terms theirs;
+    int64_t patience_ns; /* how long ds_shm_start may wait for a late peer */
 } ds_call;
 
 struct ds_shm {
@@ -78,7 +79,7 @@ struct ds_shm {
     int64_t total, done, gathering, posted;
 };
 
-/* Never sleeps: returns DS_WAITING when a peer is late. */
+/* Returns DS_WAITING when a peer is later than the call's patience. */
 int ds_shm_start(ds_call *);
 /* Goes on with the call in progress, sleeping up to `sleep_ns` for a late peer. Any thread may.
  * Returns the status of `awaited`; or if that is null, DS_DONE once no call is in progress. */

@@ -7,7 +7,7 @@
 #include "shm.h"
 
 /* Up to here, the extra reading of a one-step all-reduce costs less than a second step. */
-enum { ONE_STEP_BYTES = 8192 };
+enum { ONE_STEP_BYTES = 8192, ONE_STEP_BYTES_FOR_TWO = 32768 };
 
 static int kind_of(const ds_call *c) { return c->terms.code & 0xff; }
 static int dtype_of(const ds_call *c) { return c->terms.code >> 8 & 0xff; }
@@ -23,7 +23,8 @@ static int receives_pieces(const ds_call *c) {
 
 /* An all-reduce in which each rank reduces one part, and all then gather the parts. */
 static int is_split(const ds_call *c) {
-    return kind_of(c) == DS_ALL_REDUCE && c->terms.count > ONE_STEP_BYTES && c->group->size > 1;
+    int64_t size = c->group->size, limit = size == 2 ? ONE_STEP_BYTES_FOR_TWO : ONE_STEP_BYTES;
+    return kind_of(c) == DS_ALL_REDUCE && c->terms.count > limit && size > 1;
 }
 
 static ds_span sent_to(const ds_call *c, int64_t rank) {

@@ -128,6 +128,8 @@ def _kernel(name: str, group_type: Any, onward: Callable[..., Any]) -> Callable[
     schema = getattr(torch.ops.c10d, name).default._schema
     names = [argument.name for argument in schema.arguments]
     group_at, returns_outputs = names.index("process_group"), len(schema.returns) == 2
+    # As on gloo. DDP and FSDP rely on the others leaving the version counters alone.
+    tells_autograd = "gather" in label or label == "reduce_scatter" or name == "alltoall_"
     unbox: Any = ProcessGroup.unbox
 
     @untraced
@@ -142,6 +144,8 @@ def _kernel(name: str, group_type: Any, onward: Callable[..., Any]) -> Callable[
         seconds = call.timeout / 1000 if call.timeout > 0 else None
         with profiled(label, outputs):
             plan = planning(group._planner, call)
+            if tells_autograd:
+                torch.autograd.graph.increment_version(outputs)
             work = group._sequencer.submit(plan, outputs, call.async_op, seconds)
         boxed = work.boxed()
         work.hold()

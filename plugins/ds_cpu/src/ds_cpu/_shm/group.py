@@ -22,7 +22,7 @@ from ds_cpu._shm import arguments, dispatch, work
 from ds_cpu._shm.hosts import Hosts
 from ds_cpu._shm.methods import FastMethods
 from ds_cpu._shm.plans import Planner
-from ds_cpu._shm.sequencer import Sequencer
+from ds_cpu._shm.sequencer import FORKED, Sequencer
 from ds_cpu._shm.topology import discover
 from ds_cpu._shm.tracing import untraced
 
@@ -83,7 +83,7 @@ class ShmProcessGroup(FastMethods):
 
     @untraced
     def abort(self) -> None:
-        self._sequencer.fail("it aborted the group")
+        self._sequencer.fail("the group was aborted")
 
     def split_group(
         self,
@@ -121,7 +121,7 @@ def _disown_groups() -> None:
     """A forked child, such as a data loader's worker, shares the rank's memory and sockets."""
 
     def refuse(*values: Any, **options: Any) -> NoReturn:
-        raise DistBackendError("ds_shm: this process is a fork of the rank that made the group")
+        raise DistBackendError(FORKED)
 
     for group in _groups:
         group._sequencer.disown()
@@ -133,7 +133,8 @@ def _finish_at_exit() -> None:
     """Peers need our part of what is queued, unless we are leaving because of an error."""
     if not hasattr(sys, "last_value"):
         for group in list(_groups):
-            group._sequencer.finish_backlog()
+            if group._sequencer.backlog:  # a daemon thread's blocking call does not hold us up
+                group._sequencer.finish_calls()
 
 
 os.register_at_fork(after_in_child=_disown_groups)

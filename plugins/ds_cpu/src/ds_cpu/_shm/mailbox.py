@@ -21,8 +21,8 @@ from ds_cpu._shm.segment import HEADER_BYTES, Segment
 DONE, WAITING, MISMATCH, BUSY, OVERLAP, CLOSED = range(6)
 
 # `ds_call` in shm.h. ctypes passes an array for less than it takes to pass a structure.
-Call: Any = c_int64 * 13
-SOURCE, TARGET, _SENDS, _RECEIVES, STATUS, _PEER = 1, 2, 3, 4, 8, 9
+Call: Any = c_int64 * 14
+SOURCE, TARGET, _SENDS, _RECEIVES, STATUS, _PEER, PATIENCE = 1, 2, 3, 4, 8, 9, 13
 _OURS, _THEIRS = slice(5, 8), slice(10, 13)
 
 Check = Callable[[], None]
@@ -106,7 +106,7 @@ class Mailbox:
         self._close = ctypes.CFUNCTYPE(None, c_void_p)(("ds_shm_close", library))
 
     def blank_call(self, terms: Terms) -> Any:
-        return Call(self._handle, 0, 0, 0, 0, *terms)
+        return Call(self._handle, 0, 0, 0, 0, *terms, BUSY)  # the status of one not begun
 
     def prepare(self, staged: Exchange) -> Started:
         call, tables = self.blank_call(staged.terms), []

@@ -41,12 +41,16 @@ class FastMethods(ProcessGroup):
             sequencer, calls.ALL_REDUCE, lambda t, op, _: planner.all_reduce([t], OP_NAMES[op])
         )
         self._all_gather = shortcut(
-            sequencer, calls.ALL_GATHER, lambda t, _, source: planner.all_gather([[t]], [source])
+            sequencer,
+            calls.ALL_GATHER,
+            lambda t, _, source: planner.all_gather([[t]], [source]),
+            tells_autograd=True,
         )
         self._reduce_scatter = shortcut(
             sequencer,
             calls.REDUCE_SCATTER,
             lambda t, op, source: planner.reduce_scatter([t], [[source]], OP_NAMES[op]),
+            tells_autograd=True,
         )
         # What ds_accel.distributed.inference_all_reduce looks for
         self.inference_all_reduce = shortcut(
@@ -62,7 +66,7 @@ class FastMethods(ProcessGroup):
             tensors = values[0]
             if type(tensors) is list and len(tensors) == 1 and _is_direct(tensors[0], opts):
                 work = self._all_reduce(tensors[0], _op(opts), None, opts.asyncOp)
-                return work or ShmWork(tensors[:])
+                return _returned(work, tensors[0], opts)
         return super().allreduce(*values, **options)
 
     @untraced
@@ -70,7 +74,7 @@ class FastMethods(ProcessGroup):
         if len(values) == 3 and type(values[2]) is AllgatherOptions and not options:
             output, source, opts = values
             if type(source) in _PLAIN and _is_direct(output, opts):
-                return self._all_gather(output, None, source, opts.asyncOp) or ShmWork([output])
+                return _returned(self._all_gather(output, None, source, opts.asyncOp), output, opts)
         return super()._allgather_base(*values, **options)
 
     @untraced
@@ -83,7 +87,7 @@ class FastMethods(ProcessGroup):
             elif type(opts) is ReduceScatterOptions and type(source) in _PLAIN:  # noqa: SIM102
                 if _is_direct(output, opts):
                     work = self._reduce_scatter(output, _op(opts), source, opts.asyncOp)
-                    return work or ShmWork([output])
+                    return _returned(work, output, opts)
         return super()._reduce_scatter_base(*values, **options)
 
     # The same, as torch before 2.13 names them
@@ -99,7 +103,8 @@ class FastMethods(ProcessGroup):
             rows = type(output_rows) is type(input_rows) is list
             if rows and type(source) in _PLAIN and _is_direct(output, opts):
                 plan = self._planner.all_to_all_single(output, source, output_rows, input_rows)
-                return self._sequencer.submit(plan, [output], opts.asyncOp, None)
+                work = self._sequencer.submit(plan, [output], opts.asyncOp, None)
+                return _returned(work, output, opts)
         return super().alltoall_base(*values, **options)
 
     @untraced
@@ -108,7 +113,8 @@ class FastMethods(ProcessGroup):
             tensors = values[0]
             if type(tensors) is list and len(tensors) == 1 and _is_direct(tensors[0], opts):
                 plan = self._planner.broadcast(tensors[:], opts.rootRank, opts.rootTensor)
-                return self._sequencer.submit(plan, tensors[:], opts.asyncOp, None)
+                work = self._sequencer.submit(plan, tensors[:], opts.asyncOp, None)
+                return _returned(work, tensors[0], opts)
         return super().broadcast(*values, **options)
 
 
@@ -119,6 +125,11 @@ def _is_direct(tensor: Any, opts: Any) -> bool:
         and opts.timeout == _NO_TIMEOUT
         and not (_dispatch_modes() or _profiling() or compiler_tracks_works())
     )
+
+
+def _returned(work: ShmWork | None, output: Tensor, opts: Any) -> ShmWork:
+    work = work or ShmWork([output])
+    return work.hold() if opts.asyncOp else work
 
 
 def _name_of(op: Any) -> str:

@@ -5,7 +5,7 @@ to a background thread only if it is asynchronous and finds a peer late. All oth
 that thread.
 
 Callers take no lock, and the background thread can finish any call that a caller has started. So
-a signal handler may use the group at any moment.
+a signal handler may use this group, or wait on any other, at any moment.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +25,14 @@ from torch.distributed import DistBackendError
 from ds_cpu._shm import arguments, staging
 from ds_cpu._shm.calls import Exchange, MismatchError, Plan
 from ds_cpu._shm.hosts import Hosts
-from ds_cpu._shm.mailbox import DONE, MISMATCH, STATUS, WAITING, Check, Mailbox, Started
-from ds_cpu._shm.waiting import patiently
+from ds_cpu._shm.mailbox import DONE, MISMATCH, PATIENCE, STATUS, WAITING, Check, Mailbox, Started
+from ds_cpu._shm.waiting import Wait, outlast, patiently
 from ds_cpu._shm.work import PendingWork, ShmWork
+
+FORKED = "ds_shm: this process is a fork of the rank that made the group, so it cannot use it"
+
+_PATIENCE_SECONDS = 1.0
+_IDLE_SECONDS = 0.5
 
 _Job = tuple[Callable[[Check], None], float | None, PendingWork]
 
@@ -73,36 +77,28 @@ class Sequencer:
         """Go on with a call that has started and not succeeded yet."""
         started.pin()
         staged = started.exchange.targets
-        if asynchronous and started.call[STATUS] == WAITING:
+        if asynchronous:
             if targets is not staged:
                 targets = [t if any(t is s for s in staged) else t.detach() for t in targets]
-
-            def finish(check: Check) -> None:
-                self.mailbox.finish(started, check)
-                staging.write_back(targets, staged)
-
-            return self._enqueue(finish, outputs, seconds)
-        check = self._watchdog(seconds)
-
-        def wait(give_up: Check) -> None:
-            def both() -> None:
-                check()
-                give_up()
-
-            self.mailbox.finish(started, both)
-            staging.write_back(targets, staged)
-
+            return self._enqueue(
+                functools.partial(self._finish, started, targets), outputs, seconds
+            )
         try:
-            patiently(wait, self.fail)
+            patiently(self._waiting_for(started, targets, seconds), self.fail)
         except DistBackendError as error:
             self._note(error)
             raise
         return ShmWork(outputs)
 
-    def interrupted(self, call: Any) -> None:
-        """A handler raised just as a call started. Native code must not be left with its memory."""
-        if call[STATUS] == WAITING:
-            self.fail("it was interrupted as a collective began")
+    def recover(self, error: BaseException, started: Started, targets: Sequence[Tensor]) -> None:
+        """A handler may raise just after a call has begun. The peers still need it finished."""
+        has_begun = started.call[STATUS] in (WAITING, DONE)
+        if has_begun and self.failure is None:
+            outlast(error, self._waiting_for(started, targets, None), self.fail)
+
+    def patience_ns(self, seconds: float | None = None) -> int:
+        """How long a blocking call waits in native code, where no signal handler can run."""
+        return int(1e9 * min(_PATIENCE_SECONDS, seconds or self.timeout.total_seconds()))
 
     def fail(self, reason: str) -> None:
         if self.failure is None:
@@ -111,11 +107,10 @@ class Sequencer:
 
     def disown(self) -> None:
         """In a forked child, which has none of our threads."""
-        self.failure = "this process is a fork of the rank that made it"
-        self._serving = False
+        self.failure, self._serving = FORKED, False
         self.mailbox.disown()
 
-    def finish_backlog(self) -> None:
+    def finish_calls(self) -> None:
         if self.failure is None and (self.backlog or self.mailbox.is_busy()):
             # Whoever waits for a collective that fails hears of it.
             with contextlib.suppress(DistBackendError):
@@ -130,9 +125,9 @@ class Sequencer:
         if not self._serving:
             return
         try:
-            self.finish_backlog()
+            self.finish_calls()
         finally:
-            self.fail("it destroyed the group")
+            self.fail("the group was destroyed")
             self.retire()
             self.mailbox.release()
         for thread in self._free - {threading.current_thread()}:
@@ -146,17 +141,36 @@ class Sequencer:
         seconds: float | None,
     ) -> ShmWork | None:
         started = self.mailbox.prepare(staging.stage(exchange, self.mailbox.size))
+        if not asynchronous:
+            started.call[PATIENCE] = self.patience_ns(seconds)
         try:
-            status = self.mailbox.start(started.call)
+            if (status := self.mailbox.start(started.call)) == DONE:
+                staging.write_back(exchange.targets, started.exchange.targets)
+                return ShmWork(outputs)
             if status in (WAITING, MISMATCH):
                 return self.see_through(started, exchange.targets, outputs, asynchronous, seconds)
-        except BaseException:
-            self.interrupted(started.call)
+        except BaseException as error:
+            self.recover(error, started, exchange.targets)
             raise
-        if status != DONE:
-            return None
-        staging.write_back(exchange.targets, started.exchange.targets)
-        return ShmWork(outputs)
+        return None
+
+    def _finish(self, started: Started, targets: Sequence[Tensor], check: Check) -> None:
+        self.mailbox.finish(started, check)
+        staging.write_back(targets, started.exchange.targets)
+
+    def _waiting_for(
+        self, started: Started, targets: Sequence[Tensor], seconds: float | None
+    ) -> Wait:
+        watchdog = self._watchdog(seconds, spent=started.call[PATIENCE] / 1e9)
+
+        def wait(give_up: Check) -> None:
+            def check() -> None:
+                watchdog()
+                give_up()
+
+            self._finish(started, targets, check)
+
+        return wait
 
     def _run_plan(self, plan: Plan, check: Check) -> None:
         for exchange in plan:
@@ -166,9 +180,9 @@ class Sequencer:
             (self.hosts or self.mailbox).run(staged, check)
             staging.write_back(exchange.targets, staged.targets)
 
-    def _watchdog(self, seconds: float | None) -> Check:
+    def _watchdog(self, seconds: float | None, spent: float = 0) -> Check:
         limit = self.timeout.total_seconds() if seconds is None else seconds
-        deadline = time.monotonic() + limit
+        deadline = time.monotonic() + limit - spent
 
         def check() -> None:
             self._check_usable()
@@ -185,6 +199,8 @@ class Sequencer:
         return check
 
     def _check_usable(self) -> None:
+        if self.failure is FORKED:
+            raise DistBackendError(FORKED)
         if self.failure is not None:
             raise DistBackendError(f"ds_shm: the group can no longer be used: {self.failure}")
 
@@ -214,9 +230,18 @@ class Sequencer:
         while self._serve_one():
             pass
 
+    def _next_job(self) -> _Job | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            # A call's own thread may be in a signal handler, which waits for a peer that waits
+            # for this call. That thread hears of any error when it comes back.
+            with contextlib.suppress(DistBackendError):
+                self.mailbox.drain(self._check_usable)
+
     def _serve_one(self) -> bool:
         with self._turn:
-            job = self._jobs.get()
+            job = self._next_job()
             if job is None:
                 self._jobs.put(None)  # for the next thread
                 return False

@@ -15,7 +15,7 @@ from torch import Tensor
 from ds_cpu._shm import staging
 from ds_cpu._shm.calls import NAMES, Exchange, Plan, Terms
 from ds_cpu._shm.dispatch import profiled
-from ds_cpu._shm.mailbox import MISMATCH, SOURCE, TARGET, WAITING, Call, Started
+from ds_cpu._shm.mailbox import MISMATCH, PATIENCE, SOURCE, TARGET, WAITING, Call, Started
 from ds_cpu._shm.sequencer import Sequencer
 from ds_cpu._shm.tracing import untraced
 from ds_cpu._shm.work import ShmWork
@@ -55,16 +55,18 @@ def shortcut(
                     return in_full(target, op, source, asynchronous, learn=False)
                 if tells_autograd:
                     _mark_modified((target,))
+                if asynchronous:
+                    call[PATIENCE] = 0
                 try:
                     if not (status := start(call)):
                         return None
                     if status in (WAITING, MISMATCH):
-                        targets = [target]
-                        sources = targets if source is None else [source]
-                        started = Started(call, Exchange(terms, sources, targets))
+                        started = _started(call, terms, target, source)
+                        targets = started.exchange.targets
                         return sequencer.see_through(started, targets, targets, asynchronous, None)
-                except BaseException:
-                    sequencer.interrupted(call)
+                except BaseException as error:
+                    started = _started(call, terms, target, source)
+                    sequencer.recover(error, started, started.exchange.targets)
                     raise
                 return in_full(target, op, source, asynchronous, learn=False)
         return in_full(target, op, source, asynchronous, learn=True)
@@ -80,7 +82,9 @@ def shortcut(
                 known.clear()
             ((terms, *_),) = plan
             guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            entry = (guards.check, op, bytes(sequencer.mailbox.blank_call(terms)), terms)
+            blank = sequencer.mailbox.blank_call(terms)
+            blank[PATIENCE] = sequencer.patience_ns()
+            entry = (guards.check, op, bytes(blank), terms)
             known[target.numel()] = [entry, *known.get(target.numel(), [])][:_LAYOUTS_PER_SIZE]
         if tells_autograd:
             _mark_modified((target,))
@@ -88,6 +92,10 @@ def shortcut(
             return sequencer.submit(plan, [target], asynchronous, None)
 
     return run
+
+
+def _started(call: Any, terms: Terms, target: Tensor, source: Tensor | None) -> Started:
+    return Started(call, Exchange(terms, [target if source is None else source], [target]))
 
 
 def _freed(*tensors: Tensor | None) -> bool:

@@ -35,7 +35,7 @@ def write_back(targets: Sequence[Tensor], staged: Sequence[Tensor]) -> None:
         staged = staged[0].split([target.numel() for target in targets])
     with torch.inference_mode():  # the caller's tensors may have been made in it
         for target, result in zip(targets, staged, strict=True):
-            # Like torch's own backends, we leave the version counter alone. DDP and FSDP need that.
+            # Through `data`, so that the version counter moves only where `dispatch` says so.
             if result is not target:
                 arguments.check_memory(target)
                 target.data.copy_(result.view(target.shape))

@@ -1,14 +1,14 @@
 """The handle of a collective.
 
-torch's C++ holds a Work without holding the Python object that gives it its behaviour. So a Work
-that C++ still refers to is kept in `_held`, until a later look finds that it no longer does.
+torch's C++ holds a Work without holding the Python object that gives it its behaviour. So one that
+may be handed to C++ is kept in `_held`, until a later look finds that nothing else refers to it.
+`__del__` could tell us sooner, but Python drops a Ctrl-C that lands in one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import threading
 import time
 import weakref
@@ -24,7 +24,7 @@ from ds_accel import DeviceError
 from ds_cpu._shm.tracing import untraced
 from ds_cpu._shm.waiting import patiently
 
-_LOOKS = 8  # at held works, for each one that is added
+_LOOKS = 4  # at held works, for each one that is added
 _SMALL = 4096  # elements
 _SLICE_SECONDS = 0.1
 
@@ -50,15 +50,12 @@ def check_layout(group: ProcessGroup) -> None:
 class ShmWork(Work):
     """A collective that has succeeded."""
 
-    _claimed = False  # whether anyone has waited for it, or taken its future
-
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         Work.__init__(self)
         self._outputs: Sequence[Any] = outputs
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._claimed = True
         if self in _held:
             if compiler_tracks_works():
                 self.synchronize()  # takes it off torch's list of unfinished collectives
@@ -88,29 +85,22 @@ class ShmWork(Work):
     def exception(self) -> Any:
         return None
 
-    @untraced
-    def __del__(self) -> None:
-        if _use_count is not None and _use_count(_word_at(id(self) + _HEADER).value) > 1:
-            self.hold()
-            if self._claimed:
-                self._loosen()
-
-    def hold(self) -> None:
+    def hold(self) -> ShmWork:
         release_unused(_LOOKS)
         _held[self] = None
+        return self
 
     def _is_shared(self) -> bool:
         return bool(_use_count(_word_at(id(self) + _HEADER).value) > 1)
 
     def _loosen(self) -> None:
-        """C++ drops a finished Work without telling us, and large results must not linger."""
-        if not self._is_shared():
-            _held.pop(self, None)
+        """Large results must not linger until that look, once they have been waited for."""
+        if not any(map(_is_large, self._outputs)):
             return
-        self._outputs = [
-            weakref.ref(each) if isinstance(each, Tensor) and each.numel() > _SMALL else each
-            for each in self._outputs
-        ]
+        if self._is_shared():
+            self._outputs = [weakref.ref(t) if _is_large(t) else t for t in self._outputs]
+        else:
+            _held.pop(self, None)
 
 
 class PendingWork(ShmWork):
@@ -137,12 +127,14 @@ class PendingWork(ShmWork):
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else 0
         if not self._done:
-            seconds = timeout.total_seconds() if timeout else 0
             deadline = time.monotonic() + (seconds if seconds > 0 else float("inf"))
             patiently(lambda give_up: self._block(deadline, give_up), self._abandon)
         if not self._done:
-            raise DistBackendError(f"ds_shm: timed out after {timeout}, and the collective goes on")
+            raise DistBackendError(
+                f"ds_shm: timed out after {seconds:g} s, and the collective goes on"
+            )
         super().wait()
         if self._error:
             raise self._error
@@ -180,7 +172,17 @@ class PendingWork(ShmWork):
 
 
 def release_unused(limit: int | None = None) -> None:
-    for work in list(itertools.islice(_held, limit)):
+    for reference in list(map(weakref.ref, list(_held)[:limit])):
+        if (work := reference()) is None:
+            continue
+        is_shared = work._is_shared()
         _held.pop(work, None)
-        if work._is_shared():
+        if not is_shared:
+            del work
+            work = reference()  # gone, unless the program has it
+        if work is not None:
             _held[work] = None  # to the back
+
+
+def _is_large(output: object) -> bool:
+    return isinstance(output, Tensor) and output.numel() > _SMALL
