@@ -19,7 +19,7 @@ from support.ranks import run_ranks
 def traceable(x):
     x, whole, piece = x + 1, x.new_empty(8), x.new_empty(4)
     dist.all_reduce(x)
-    inference_all_reduce(x, dist.ReduceOp.MAX)
+    inference_all_reduce(x.mul_(dist.get_rank()), dist.ReduceOp.AVG)
     dist.all_gather_into_tensor(whole, x * dist.get_rank())
     dist.reduce_scatter_tensor(piece, whole)
     dist.all_to_all_single(x, piece * 2)

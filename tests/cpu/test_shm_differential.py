@@ -189,12 +189,12 @@ def coalescing(t):
 
 
 def functional_collectives(t):
-    x = t.tensor((t.count + 1) * t.size).detach()
+    x = t.tensor((t.count + 1) * t.size).detach().contiguous()
     results = [
         functional.all_reduce(x, "max", t.group),
         functional.all_gather_tensor(x, 0, t.group),
         functional.reduce_scatter_tensor(x, "sum", 0, t.group),
-        functional.all_to_all_single(x.contiguous(), None, None, t.group),
+        functional.all_to_all_single(x, None, None, t.group),
         functional.broadcast(x, t.root, t.group),
     ]
     return None, [result + 0 for result in results]

@@ -52,7 +52,8 @@ def inference_all_reduce(
     On the CPU, 16-bit values accumulate in float32 and are rounded once. A process group that has
     a method of this name serves the call itself.
     """
-    if not is_dynamo_compiling():  # torch.compile can trace only what follows
+    eager = not is_dynamo_compiling()  # torch.compile cannot trace what this guards
+    if eager:
         chosen = _world._default_pg if group is None else group
         if (shortcut := getattr(chosen, "inference_all_reduce", None)) is not None:
             shortcut(tensor, op)
@@ -62,11 +63,11 @@ def inference_all_reduce(
     with torch.no_grad():
         widen = tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float16)
         staged = (tensor.float() if widen else tensor).contiguous()
-        divide = tensor.is_cpu and tensor.is_floating_point() and op == ReduceOp.AVG
+        divide = eager and tensor.is_cpu and tensor.is_floating_point() and op == ReduceOp.AVG
         dist.all_reduce(staged, ReduceOp.SUM if divide else op, group)
         if divide:
             staged.div_(dist.get_world_size(group))
         if staged is not tensor:
             tensor.copy_(staged)
-    if not is_dynamo_compiling():
+    if eager:
         torch.autograd.graph.increment_version(tensor)
