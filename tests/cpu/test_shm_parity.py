@@ -45,6 +45,17 @@ def overloads(rank):
         (lambda t: group.alltoall([torch.ones(1), t], pair()), [10, 11]),
         (lambda t: group.alltoall_base(t, t, [1 - rank, rank], [1 - rank, rank]), [1, 2]),
         (lambda t: group.barrier(timeout=LONG), [1, 2]),
+        # These are ours alone.
+        (lambda t: group.allreduce(t, opts=ReduceOp.MAX), [2, 2]),
+        (lambda t: group.allreduce_coalesced([t], ReduceOp.MAX), [2, 2]),
+        (lambda t: group.broadcast([t], 1), [2, 2]),
+        (lambda t: group.broadcast(t), [1, 1]),
+        (lambda t: group.reduce_scatter([t], [pair()], ReduceOp.MAX), [10, 11]),
+        (lambda t: group._reduce_scatter_base(t, torch.cat(pair()), ReduceOp.MAX), [10, 11]),
+        (
+            lambda t: group.reduce_scatter_tensor_coalesced([t], [torch.cat(pair())], ReduceOp.MAX),
+            [10, 11],
+        ),
     ]:
         assert call(tensor := torch.tensor([rank + 1.0])).wait(LONG)
         assert tensor.item() == expected[rank], call.__code__.co_firstlineno

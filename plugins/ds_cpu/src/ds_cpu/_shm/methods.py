@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import AllreduceOptions, BroadcastOptions, ProcessGroup, ReduceOp
+from torch.distributed import AllreduceOptions, BroadcastOptions
 from torch.distributed.distributed_c10d import (
     AllgatherOptions,
     AllToAllOptions,
@@ -18,6 +18,7 @@ from torch.distributed.distributed_c10d import (
 )
 
 from ds_cpu._shm import calls
+from ds_cpu._shm.bare_options import BareOptions
 from ds_cpu._shm.dispatch import OP_NAMES
 from ds_cpu._shm.plans import Planner
 from ds_cpu._shm.sequencer import Sequencer
@@ -32,7 +33,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _profiling = torch.autograd._profiler_enabled
 
 
-class FastMethods(ProcessGroup):
+class FastMethods(BareOptions):
     """Each takes the form of call that torch.distributed makes, and leaves the others to torch."""
 
     def _serve_with(self, planner: Planner, sequencer: Sequencer) -> None:
@@ -79,15 +80,11 @@ class FastMethods(ProcessGroup):
 
     @untraced
     def reduce_scatter_single(self, *values: Any, **options: Any) -> Any:
-        if len(values) == 3 and not options:
+        if len(values) == 3 and type(values[2]) is ReduceScatterOptions and not options:
             output, source, opts = values
-            if type(opts) in (ReduceOp, ReduceOp.RedOpType):
-                values = (output, source, ReduceScatterOptions())
-                values[2].reduceOp = opts
-            elif type(opts) is ReduceScatterOptions and type(source) in _PLAIN:  # noqa: SIM102
-                if _is_direct(output, opts):
-                    work = self._reduce_scatter(output, _op(opts), source, opts.asyncOp)
-                    return _returned(work, output, opts)
+            if type(source) in _PLAIN and _is_direct(output, opts):
+                work = self._reduce_scatter(output, _op(opts), source, opts.asyncOp)
+                return _returned(work, output, opts)
         return super()._reduce_scatter_base(*values, **options)
 
     # The same, as torch before 2.13 names them
