@@ -187,14 +187,14 @@ def test_state_loaded_in_inference_mode_can_be_updated():
     twins.run(1)
 
 
-def test_parameters_that_take_turns_need_no_new_plan(adam_kernel):
+def test_parameters_that_take_turns_are_not_validated_again(adam_kernel):
     twins = Twins(make_params([(5,), (6,), (0,)]), clip=1.0)
     twins.run(1)
-    plans = dict(twins.ours._planner._plans)
+    entries = dict(twins.ours._planner._entries)
     for idle in twins.params:
         set_grads(twins.params)
         idle.grad, version = None, idle._version
         twins.step()
         assert idle._version == version
     twins.check()
-    assert twins.ours._planner._plans == plans
+    assert twins.ours._planner._entries == entries

@@ -6,10 +6,10 @@ import torch
 
 from ds_accel import ConfigurationError, conformance
 from ds_accel._cli import main
-from ds_accel._dispatch import OPS
 from ds_accel.conformance import _accelerator
 from ds_accel.conformance._results import ContractError
 from ds_cpu._library import runnable_variants
+from support.plugins import built_in_ops
 from support.processes import ROOT
 from support.simulated import simulated_accelerator
 
@@ -22,7 +22,7 @@ def test_the_cpu_plugin_conforms_on_hardware(capsys):
     assert main(["check", "--plugin", "cpu", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     passed = {result["subject"] for result in results if result["status"] == "passed"}
-    assert len(passed) == 2 + 3 * len(OPS) * len(runnable_variants())
+    assert len(passed) == 2 + 3 * len(built_in_ops()) * len(runnable_variants())
     assert {result["where"] for result in results} == {"hardware"}
 
 

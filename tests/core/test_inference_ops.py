@@ -6,15 +6,16 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from ds_accel import ops
-from ds_accel.conformance._runner import _CASES
+from ds_accel.conformance import cases_of
 from support.adam import DTYPES
+from support.plugins import built_in_ops
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", sorted(set(_CASES) - {"adam"}))
+@pytest.mark.parametrize("op", sorted(set(built_in_ops()) - {"adam"}))
 def test_the_references_meet_their_own_contracts(op, dtype):
     with ops.pin(op, "reference"):
-        for case in _CASES[op].values():
+        for case in cases_of(built_in_ops()[op]).values():
             case(torch.device("cpu"), dtype)
         assert ops.selected_kernel(op, "cpu", dtype) == "reference"
 

@@ -5,18 +5,23 @@ import os
 import sys
 import textwrap
 
-from ds_accel import _discovery, _dispatch, _selection
+from ds_accel import _builtins, _discovery, _dispatch, _selection
 from support.processes import run_cli
 
-HEADER = "from ds_accel import Command, DeviceOffer, KernelOffer, Probe, hookimpl\n"
+HEADER = "from ds_accel import Command, DeviceOffer, KernelOffer, OpOffer, Probe, hookimpl\n"
 
 
 def forget_plugins():
     for cached in (_discovery.registry, _selection._best_name, _selection._open):
         cached.cache_clear()
-    for op in _dispatch.OPS.values():
-        op.repin(op.pinned)
-        op._warned.clear()
+    _dispatch.op_named.cache_clear()
+    for selector in _dispatch.selectors:
+        selector.forget()
+        selector._warned.clear()
+
+
+def built_in_ops():
+    return {offer.name: _dispatch.op_named(offer.name, None) for offer in _builtins.ds_contracts()}
 
 
 class Site:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ds_accel import PluginWarning, Request, conformance, ops
-from ds_accel._dispatch import OPS
 from ds_xpu import _plugin, _toolchain
 from support import fake_xpu
 from support.adam import DTYPES, Twins, check_huge_step, make_params
@@ -94,7 +93,7 @@ def on_an_older_runtime():
     torch.version.xpu = "20250302"
     assert _toolchain._cache_path("shim.cpp", ".so") != key
     with pytest.warns(PluginWarning, match="oneAPI 20250302; Adam uses torch's fused"):
-        return OPS["adam"].select(torch.device("xpu"), torch.float32, torch.float32)[0]
+        return ops.selected_kernel("adam", "xpu", torch.float32)
 
 
 def test_a_runtime_that_we_cannot_serve_is_named_and_torchs_kernel_used(on_opencl):

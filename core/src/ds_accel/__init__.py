@@ -5,7 +5,8 @@ Importing this package imports no torch and probes nothing.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ds_accel._selection import get_accelerator
 from ds_accel.errors import (
@@ -15,12 +16,14 @@ from ds_accel.errors import (
     FallbackWarning,
     KernelError,
     PluginWarning,
+    UnsupportedError,
 )
 from ds_accel.hookspecs import hookimpl
-from ds_accel.offers import Command, DeviceOffer, KernelOffer, Probe, Request
+from ds_accel.offers import Command, DeviceOffer, KernelOffer, OpOffer, Probe, Request
 
 if TYPE_CHECKING:
     from ds_accel.accelerator import Accelerator
+    from ds_accel.contracts import Op
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,17 +36,19 @@ __all__ = [
     "FallbackWarning",
     "KernelError",
     "KernelOffer",
+    "Op",
+    "OpOffer",
     "PluginWarning",
     "Probe",
     "Request",
+    "UnsupportedError",
     "get_accelerator",
     "hookimpl",
 ]
 
 
-def __getattr__(name: str) -> type[Accelerator]:
-    if name == "Accelerator":  # needs torch, so it loads on first use
-        from ds_accel.accelerator import Accelerator
-
-        return Accelerator
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> Any:
+    home = {"Accelerator": "accelerator", "Op": "contracts"}.get(name)  # these need torch
+    if home is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{home}"), name)

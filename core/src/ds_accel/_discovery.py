@@ -6,15 +6,15 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pluggy
 
 from ds_accel import hookspecs
-from ds_accel._foreign import PLUGIN_FAULTS, describe
-from ds_accel.offers import Command, DeviceOffer, KernelOffer
+from ds_accel._foreign import PLUGIN_FAULTS, describe, load
+from ds_accel.offers import Command, DeviceOffer, KernelOffer, OpOffer
 
 if TYPE_CHECKING:
     from importlib_metadata import EntryPoint
@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 GROUP_PREFIX = "ds_accel.plugins.v"
 GROUP = f"{GROUP_PREFIX}{hookspecs.API_MAJOR}"
 REFERENCE = "reference"
+BUILT_IN = "ds_accel._builtins"
 CORE_COMMANDS = {
     "plugins": "list installed plugins, and why any is excluded",
     "devices": "list devices, their state, and the one selected",
-    "ops": "show which kernel serves each op, and why the others lost",
+    "ops": "show which kernel serves each op",
     "check": "check that plugins keep their contracts",
     "launch": "run a script on several ranks, each with its own cores and device",
 }
@@ -43,6 +44,7 @@ class Plugin:
     reason: str = ""
     module: object = None
     devices: list[DeviceOffer] = field(default_factory=list)
+    contracts: list[OpOffer] = field(default_factory=list)
     kernels: list[KernelOffer] = field(default_factory=list)
     commands: list[Command] = field(default_factory=list)
 
@@ -51,13 +53,18 @@ class Plugin:
         return [
             f"plugin name {self.name!r}",
             *(f"device name {offer.name!r}" for offer in self.devices),
-            *(f"{offer.op} kernel name {offer.name!r}" for offer in self.kernels),
+            *(f"op name {label(offer.name, offer.format)!r}" for offer in self.contracts),
+            *(f"{label(o.op, o.format)} kernel name {o.name!r}" for o in self.kernels),
             *(f"command name {command.name!r}" for command in self.commands),
         ]
 
     def exclude(self, reason: str, status: str = "excluded") -> None:
         self.status, self.reason, self.module = status, reason, None
-        self.devices, self.kernels, self.commands = [], [], []
+        self.devices, self.contracts, self.kernels, self.commands = [], [], [], []
+
+
+def label(op: str, format: str | None) -> str:
+    return f"{op}[{format}]" if format else op
 
 
 class Registry:
@@ -67,8 +74,16 @@ class Registry:
         self._manager = _new_manager()
         self._owners = {f"command name {name!r}": "the core" for name in CORE_COMMANDS}
         self.plugins = sorted(plugins, key=_precedence)
-        for plugin in self.active:
+        # The built-ins go first, so that their names are theirs. They are not listed as a plugin.
+        core = Plugin("(built in)", "the core", "", BUILT_IN)
+        _ask(core, lambda: load(BUILT_IN))
+        for plugin in (core, *self.active):
             self._admit(plugin)
+        self.contracts = {
+            (offer.name, offer.format): (plugin, offer)
+            for plugin in (core, *self.active)
+            for offer in plugin.contracts
+        }
 
     @property
     def active(self) -> list[Plugin]:
@@ -81,17 +96,27 @@ class Registry:
             if plugin.status != "active"
         ]
 
-    def ask_owner(self, hook: str, device: str, accelerator: object, default: object) -> Any:
-        """The owner's answer, or the default, passed through every plugin's wrappers."""
-        owner = next(
-            (p.module for p in self.active if any(o.name == device for o in p.devices)), None
-        )
+    def wraps(self, plugin: str, hook: str) -> bool:
+        impls = getattr(self._manager.hook, hook).get_hookimpls()
+        return any(i.plugin_name == plugin and (i.wrapper or i.hookwrapper) for i in impls)
+
+    def ask(
+        self,
+        hook: str,
+        device: str | None,
+        accelerator: object,
+        default: object,
+        wrappers: Collection[str] | None,
+    ) -> Any:
+        """The device's owner's answer, or the default, through these plugins' wrappers or all."""
         manager = _new_manager()
         answer = hookspecs.hookimpl(specname=hook, trylast=True)(lambda: default)
         manager.register(type("Default", (), {hook: staticmethod(answer)}))
-        for impl in getattr(self._manager.hook, hook).get_hookimpls():
-            if impl.plugin is owner or impl.wrapper or impl.hookwrapper:
-                manager.register(impl.plugin, impl.plugin_name)
+        for plugin in self.active:
+            is_owner = any(offer.name == device for offer in plugin.devices)
+            is_wanted = wrappers is None or plugin.name in wrappers
+            if is_owner or (is_wanted and self.wraps(plugin.name, hook)):
+                manager.register(plugin.module, plugin.name)
         return getattr(manager.hook, hook)(accelerator=accelerator)
 
     def _admit(self, plugin: Plugin) -> None:
@@ -122,23 +147,33 @@ def _precedence(plugin: Plugin) -> tuple[bool, str, str]:
 
 def _open(entry: EntryPoint) -> Plugin:
     plugin = Plugin(entry.name, "unknown", "unknown", entry.value)
-    doing = "reading its metadata"
     try:
         if entry.dist is not None:
             plugin.distribution, plugin.version = str(entry.dist.name), str(entry.dist.version)
-        if entry.group != GROUP:
-            theirs = entry.group.removeprefix(GROUP_PREFIX)
-            reason = f"it targets plugin API v{theirs}; this core speaks v{hookspecs.API_MAJOR}"
-            plugin.exclude(reason, "incompatible")
-            return plugin
-        doing = f"importing {entry.value}"
-        plugin.module = entry.load()
+    except PLUGIN_FAULTS as error:
+        plugin.exclude(f"reading its metadata failed: {describe(error)}")
+        return plugin
+    if entry.group == GROUP:
+        _ask(plugin, entry.load)
+    else:
+        theirs = entry.group.removeprefix(GROUP_PREFIX)
+        reason = f"it targets plugin API v{theirs}; this core speaks v{hookspecs.API_MAJOR}"
+        plugin.exclude(reason, "incompatible")
+    return plugin
+
+
+def _ask(plugin: Plugin, import_module: Callable[[], object]) -> None:
+    doing = f"importing {plugin.target}"
+    try:
+        plugin.module = import_module()
         doing = "checking its hooks"
         alone = _new_manager()
         alone.register(plugin.module)
         alone.check_pending()
         doing = "ds_devices()"
         plugin.devices = _offers(alone.hook.ds_devices(), DeviceOffer)
+        doing = "ds_contracts()"
+        plugin.contracts = _offers(alone.hook.ds_contracts(), OpOffer)
         doing = "ds_ops()"
         plugin.kernels = _offers(alone.hook.ds_ops(), KernelOffer)
         if any(offer.name == REFERENCE for offer in plugin.kernels):
@@ -147,7 +182,6 @@ def _open(entry: EntryPoint) -> Plugin:
         plugin.commands = _offers(alone.hook.ds_commands(), Command)
     except PLUGIN_FAULTS as error:
         plugin.exclude(f"{doing} failed: {describe(error)}")
-    return plugin
 
 
 def _offers(answers: list[Iterable[object]], kind: type[_Offer]) -> list[_Offer]:

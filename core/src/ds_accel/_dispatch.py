@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ds_accel._discovery import REFERENCE, registry
+from ds_accel._discovery import REFERENCE, label, registry
 from ds_accel._foreign import PLUGIN_FAULTS, describe, load
 from ds_accel.errors import ConfigurationError, FallbackWarning, KernelError, PluginWarning
 from ds_accel.offers import KernelOffer, Request
 
+if TYPE_CHECKING:
+    from ds_accel.contracts import Op
+
 PIN_VARIABLE = "DS_ACCEL_KERNELS"
 
-_Kernel = TypeVar("_Kernel")
-
-OPS: dict[str, Op[Any]] = {}
+_pins: dict[str, tuple[str | None, bool]] = {}  # the kernel, and whether it takes host tensors
+selectors: weakref.WeakSet[Selector] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -33,42 +37,39 @@ class Verdict:
     implementation: Any = None
 
 
-class Op(Generic[_Kernel]):
+class Selector:
     """One op's kernels. A choice is made once for each device and dtypes, then looked up."""
 
-    def __init__(
-        self, name: str, reference: _Kernel, dtype_count: int = 1, tuned_reference: bool = False
-    ) -> None:
-        self.name = name
-        self.tuned_reference = tuned_reference  # made of tuned parts, so no cause to warn
-        self.reference = reference
-        self.dtype_count = dtype_count
-        self.pinned: str | None = None
-        self.simulated = False  # whether the pinned kernel takes host tensors
+    def __init__(self, op: Op) -> None:
+        self.op, self.label = op, label(op.name, op.format)
         self.generation = 0  # moves whenever earlier choices stop being valid
-        self._chosen: dict[tuple[object, ...], tuple[str, _Kernel]] = {}
+        self._chosen: dict[tuple[object, ...], tuple[str, Any]] = {}
         self._warned: set[object] = set()
-        OPS[name] = self
+        selectors.add(self)
 
-    def select(self, device: torch.device, *dtypes: torch.dtype) -> tuple[str, _Kernel]:
-        """The winning kernel's name and implementation."""
+    def select(self, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> tuple[str, Any]:
         key = (device, dtypes)
         choice = self._chosen.get(key)
         if choice is None:
-            choice = self._chosen[key] = self._choose(Request(device, dtypes))
+            choice = self._chosen[key] = self._choose(Request(device, dtypes, self.op.format))
         return choice
 
+    def dtypes_with(self, dtype: torch.dtype) -> tuple[Any, ...]:
+        """`dtype` as the op's first dtype, and as each other that may be it."""
+        first, *others = self.op.dtypes
+        choices = map(self.op.dtypes.__getitem__, others)
+        return dtype, *(dtype if dtype in may or first in may else may[0] for may in choices)
+
     def offers(self) -> list[KernelOffer]:
-        found = [o for plugin in registry().active for o in plugin.kernels if o.op == self.name]
-        return sorted(found, key=lambda offer: (-offer.priority, offer.name))
+        return [offer for offer in _offers_for(self.op.name) if offer.format == self.op.format]
 
     def judge(self, request: Request) -> list[Verdict]:
         """A verdict for each kernel of the request's device type, best first."""
-        pinned = self._pin()
+        pinned, simulates = self._pin()
         verdicts: list[Verdict] = []
         winner = None
         for offer in [*self.offers(), None]:
-            simulated = self.simulated and offer and offer.name == pinned
+            simulated = simulates and offer and offer.name == pinned
             if offer and request.device.type != ("cpu" if simulated else offer.device_type):
                 continue
             name = offer.name if offer else REFERENCE
@@ -79,45 +80,41 @@ class Op(Generic[_Kernel]):
             elif winner:
                 verdict = Verdict(name, "outranked", "the reference ranks last")
             else:
-                verdict = Verdict(name, "selected", "plain torch", self.reference)
+                verdict = Verdict(name, "selected", "plain torch", self.op.reference)
             if verdict.outcome == "selected":
                 winner = offer
             verdicts.append(verdict)
         return verdicts
 
-    def repin(self, kernel: str | None, simulated: bool = False) -> None:
-        self.pinned, self.simulated = kernel, simulated
+    def forget(self) -> None:
         self.generation += 1
         self._chosen.clear()
 
-    def check_name(self, kernel: str) -> None:
-        names = [*(offer.name for offer in self.offers()), REFERENCE]
-        if kernel not in names:
-            raise ConfigurationError(
-                f"{self.name} has no kernel named {kernel!r}; installed: {', '.join(names)}"
-            )
+    def _pin(self) -> tuple[str | None, bool]:
+        kernel, simulated = _pins.get(self.op.name, (None, False))
+        return kernel or _pins_from_environment().get(self.op.name), simulated
 
-    def _pin(self) -> str | None:
-        return self.pinned or _pins_from_environment().get(self.name)
-
-    def _choose(self, request: Request) -> tuple[str, _Kernel]:
+    def _choose(self, request: Request) -> tuple[str, Any]:
+        if op_named(self.op.name, self.op.format) is not self.op:  # the kernels would not fit it
+            owner, _ = registry().contracts[self.op.name, self.op.format]
+            raise ConfigurationError(f"{owner.distribution} has another op named {self.label!r}")
         verdicts = self.judge(request)
         winner = next((v for v in verdicts if v.outcome == "selected"), None)
-        pinned = self._pin()
+        pinned, _ = self._pin()
         if winner is None:
             reason = next((v.reason for v in verdicts if v.kernel == pinned), "")
             raise KernelError(
-                f"the pinned {self.name} kernel {pinned!r} cannot serve {request}: "
-                f"{reason or 'it is for another device'}"
+                f"the pinned {self.op.name} kernel {pinned!r} cannot serve {request}: "
+                f"{reason or 'it is for another device or format'}"
             )
         losers = verdicts[: verdicts.index(winner)]
         for loser in losers:
             if loser.outcome == "broken":
-                message = f"the {self.name} kernel {loser.kernel!r} is broken: {loser.reason}"
+                message = f"the {self.label} kernel {loser.kernel!r} is broken: {loser.reason}"
                 self._warn_once(loser.kernel, message, PluginWarning)
-        if winner.kernel == REFERENCE and pinned is None and not self.tuned_reference:
+        if winner.kernel == REFERENCE and pinned is None and not self.op.tuned_reference:
             why = "; ".join(f"{v.kernel}: {v.reason}" for v in losers) or "no plugin has a kernel"
-            message = f"{self.name} for {request} runs on the slow reference ({why})"
+            message = f"{self.op.name} for {request} runs on the slow reference ({why})"
             self._warn_once((request.device.type,), message, FallbackWarning)
         return winner.kernel, winner.implementation
 
@@ -147,10 +144,42 @@ def _try_offer(offer: KernelOffer, request: Request, winner: KernelOffer | None)
         return Verdict(offer.name, "broken", describe(error))
 
 
-def _op_named(name: str) -> Op[Any]:
-    if name not in OPS:
-        raise ConfigurationError(f"no op is named {name!r}; the ops are {', '.join(OPS)}")
-    return OPS[name]
+@functools.cache
+def op_named(name: str, format: str | None) -> Op:
+    from ds_accel.contracts import Op
+
+    if (name, format) not in registry().contracts:
+        raise _unknown(label(name, format))
+    plugin, offer = registry().contracts[name, format]
+    try:
+        op = load(offer.load)
+        if not isinstance(op, Op) or (op.name, op.format) != (name, format):
+            raise TypeError(f"its loader gave {op!r}")
+    except PLUGIN_FAULTS as error:
+        what = f"the op {label(name, format)!r} of {plugin.distribution}"
+        raise ConfigurationError(f"{what} failed to load: {describe(error)}") from error
+    return op
+
+
+def _unknown(name: str) -> ConfigurationError:
+    declared = ", ".join(label(*key) for key in registry().contracts)
+    problem = f"no op is named {name!r}; plugins declare these in ds_contracts(): {declared}"
+    return ConfigurationError("; ".join([problem, *registry().exclusions()]))
+
+
+def _offers_for(op: str) -> list[KernelOffer]:
+    found = [offer for plugin in registry().active for offer in plugin.kernels if offer.op == op]
+    return sorted(found, key=lambda offer: (-offer.priority, offer.name))
+
+
+def _check_pin(op: str, kernel: str) -> None:
+    if all(name != op for name, _ in registry().contracts):
+        raise _unknown(op)
+    names = dict.fromkeys([*(offer.name for offer in _offers_for(op)), REFERENCE])
+    if kernel not in names:
+        raise ConfigurationError(
+            f"{op} has no kernel named {kernel!r}; installed: {', '.join(names)}"
+        )
 
 
 def _pins_from_environment() -> dict[str, str]:
@@ -159,7 +188,7 @@ def _pins_from_environment() -> dict[str, str]:
         op, equals, kernel = (part.strip() for part in entry.partition("="))
         if not equals:
             raise ConfigurationError(f"{PIN_VARIABLE} takes op=kernel pairs, not {entry!r}")
-        _op_named(op).check_name(kernel)
+        _check_pin(op, kernel)
         pins[op] = kernel
     return pins
 
@@ -170,23 +199,34 @@ def pin(op: str, kernel: str, *, simulate: bool = False) -> Iterator[None]:
 
     With `simulate`, it is offered host tensors whatever its device: for interpreters and tests.
     """
-    found = _op_named(op)
-    found.check_name(kernel)
-    previous = found.pinned, found.simulated
-    found.repin(kernel, simulate)
+    _check_pin(op, kernel)
+    previous = _pins.get(op, (None, False))
+    _repin(op, (kernel, simulate))
     try:
         yield
     finally:
-        found.repin(*previous)
+        _repin(op, previous)
 
 
-def kernel_for(op: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _repin(op: str, setting: tuple[str | None, bool]) -> None:
+    _pins[op] = setting
+    for selector in list(selectors):
+        if selector.op.name == op:
+            selector.forget()
+
+
+def kernel_for(op: str, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
     """The serving kernel itself, for a caller that meets the op's contract without its checks."""
-    found = _op_named(op)
-    return found.select(device, *[dtype] * found.dtype_count)[1]
+    return _select(op, device, dtype, format)[1]
 
 
-def selected_kernel(op: str, device: torch.device | str, dtype: torch.dtype) -> str:
+def selected_kernel(
+    op: str, device: torch.device | str, dtype: torch.dtype, format: str | None = None
+) -> str:
     """The name of the kernel that serves `op` for tensors of this device and dtype."""
-    found = _op_named(op)
-    return found.select(torch.device(device), *[dtype] * found.dtype_count)[0]
+    return _select(op, torch.device(device), dtype, format)[0]
+
+
+def _select(op: str, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
+    found = op_named(op, format)
+    return found.select(device, *found._selector.dtypes_with(dtype))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from ds_accel import _visibility
+from ds_accel import _internals, _visibility
 from ds_accel._discovery import registry
 from ds_accel.backpressure import EventBackpressure, NoBackpressure, Throttle, ThrottleStrategy
 from ds_accel.errors import DeviceError
@@ -22,6 +22,8 @@ class Accelerator:
     The defaults describe an asynchronous device whose module looks like torch's own.
     An `index` of None means the current device.
     """
+
+    _wrappers: Collection[str] | None = None  # whose wrappers apply, if not every plugin's
 
     def __init__(self, name: str, device_type: str) -> None:
         self.name = name
@@ -86,7 +88,7 @@ class Accelerator:
     @functools.cached_property
     def _timer_strategy(self) -> TimerStrategy:
         default = HostClock(self) if self.use_host_timers() else DeviceEvents(self)
-        strategy: TimerStrategy = registry().ask_owner("ds_timer", self.name, self, default)
+        strategy: TimerStrategy = self._ask("ds_timer", default)
         return strategy
 
     @functools.cached_property
@@ -94,10 +96,11 @@ class Accelerator:
         default = (
             NoBackpressure() if self.handles_memory_backpressure() else EventBackpressure(self)
         )
-        strategy: ThrottleStrategy = registry().ask_owner(
-            "ds_backpressure", self.name, self, default
-        )
+        strategy: ThrottleStrategy = self._ask("ds_backpressure", default)
         return strategy
+
+    def _ask(self, hook: str, default: object) -> Any:
+        return registry().ask(hook, self.name, self, default, self._wrappers)
 
     # Devices
 
@@ -130,11 +133,7 @@ class Accelerator:
 
     def lazy_call(self, function: Callable[[], object]) -> None:
         """Call `function` once the device is initialised, without initialising it."""
-        defer = getattr(self.module, "_lazy_call", None)
-        if defer is None:
-            function()
-        else:
-            defer(function)
+        _internals.lazy_call(self.module, function)
 
     def _checked(self, index: int) -> int:
         count = self.device_count()

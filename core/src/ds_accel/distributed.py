@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
+from ds_accel._internals import default_group
 from ds_accel._selection import get_accelerator
 
 __all__ = ["ReduceOp", "ensure_process_group", "inference_all_reduce", "init_process_group"]
-
-_world = dist.distributed_c10d._world
 
 
 def init_process_group(backend: str | None = None, **options: Any) -> None:
@@ -54,7 +53,7 @@ def inference_all_reduce(
     """
     eager = not is_dynamo_compiling()  # torch.compile cannot trace what this guards
     if eager:
-        chosen = _world._default_pg if group is None else group
+        chosen = default_group() if group is None else group
         if (shortcut := getattr(chosen, "inference_all_reduce", None)) is not None:
             shortcut(tensor, op)
             return

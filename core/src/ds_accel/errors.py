@@ -17,6 +17,10 @@ class ConfigurationError(DsAccelError):
     """An explicit setting cannot be honoured. Nothing falls back past this error."""
 
 
+class UnsupportedError(DsAccelError):
+    """The installed torch or transformers lacks something that a feature relies on."""
+
+
 class FallbackWarning(UserWarning):
     """Work goes to a slower path than the machine may allow."""
 

@@ -1,4 +1,4 @@
-"""The five hooks. Each runs once and returns objects; no hot call enters pluggy.
+"""The six hooks. Each runs once and returns objects; no hot call enters pluggy.
 
 A plugin is a module named in the entry-point group `ds_accel.plugins.v1`. It implements the hooks
 that it needs, marked with `ds_accel.hookimpl`, and imports neither torch nor a vendor library.
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from ds_accel.accelerator import Accelerator
     from ds_accel.backpressure import ThrottleStrategy
-    from ds_accel.offers import Command, DeviceOffer, KernelOffer
+    from ds_accel.offers import Command, DeviceOffer, KernelOffer, OpOffer
     from ds_accel.timing import TimerStrategy
 
 API_MAJOR = 1
@@ -27,6 +27,11 @@ _hookspec = pluggy.HookspecMarker("ds_accel")
 @_hookspec
 def ds_devices() -> Iterable[DeviceOffer] | None:
     """Offer devices. Asked of every plugin."""
+
+
+@_hookspec
+def ds_contracts() -> Iterable[OpOffer] | None:
+    """Declare ops, for which any plugin may then offer kernels. Asked of every plugin."""
 
 
 @_hookspec

@@ -41,6 +41,7 @@ class Request:
 
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
+    format: str | None = None  # how the operands are stored, if not as plain tensors
 
     def only_common_floats(self) -> str | None:
         """An `accepts` for kernels that serve float32, bfloat16 and float16."""
@@ -51,7 +52,8 @@ class Request:
 
     def __str__(self) -> str:
         names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
-        return f"{'/'.join(names)} on {self.device}"
+        stored = f" in format {self.format}" if self.format else ""
+        return f"{'/'.join(names)}{stored} on {self.device}"
 
 
 def _check_fields(offer: object, **kinds: Any) -> None:
@@ -75,13 +77,28 @@ class DeviceOffer:
         _check_fields(self, name=str, device_type=str, priority=int, probe=Callable)
 
 
+@dataclass(frozen=True, kw_only=True)
+class OpOffer:
+    """An op, or one storage format of it. `load` gives the `Op` of this name and format."""
+
+    name: str
+    load: Loader
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self, name=str, format=str | None)
+
+
 def _accept_all(request: Request) -> str | None:
     return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelOffer:
-    """A kernel for one op. `accepts` returns None, or a sentence that says why it declines."""
+    """A kernel for one op. `accepts` returns None, or a sentence that says why it declines.
+
+    It is asked to serve only its own storage `format`, which by default is plain tensors.
+    """
 
     op: str
     name: str
@@ -90,9 +107,11 @@ class KernelOffer:
     priority: int = 50
     probe: Callable[[], Probe] = Probe.ready
     accepts: Callable[[Request], str | None] = _accept_all
+    format: str | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self, op=str, name=str, device_type=str, priority=int, probe=Callable)
+        _check_fields(self, format=str | None)
 
 
 @dataclass(frozen=True, kw_only=True)

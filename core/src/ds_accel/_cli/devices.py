@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ds_accel import _selection
-from ds_accel._cli.listing import run_listing, table
+from ds_accel._cli.listing import listing_parser, run_listing, table
 from ds_accel._foreign import run_probe
 from ds_accel.errors import DeviceError
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_listing("devices", argv, _gather, _render)
+    return run_listing("devices", listing_parser("devices").parse_args(argv).json, _gather, _render)
 
 
 def _gather() -> dict[str, Any]:

@@ -21,11 +21,10 @@ def listing_parser(name: str) -> argparse.ArgumentParser:
 
 def run_listing(
     name: str,
-    argv: Sequence[str],
+    as_json: bool,
     gather: Callable[[], dict[str, Any]],
     render: Callable[[dict[str, Any]], str],
 ) -> int:
-    as_json = listing_parser(name).parse_args(argv).json
     with stdout_to_stderr():
         report = gather()
     if name != "plugins":

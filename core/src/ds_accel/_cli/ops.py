@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-import ds_accel.ops  # noqa: F401  (defines the ops)
-from ds_accel._cli.listing import run_listing, table
-from ds_accel._discovery import registry
-from ds_accel._dispatch import OPS, Op, Verdict
+from ds_accel._cli import signatures
+from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr, table
+from ds_accel._discovery import label, registry
+from ds_accel._dispatch import Verdict, op_named
 from ds_accel._foreign import run_probe
 from ds_accel._selection import device_offers
+from ds_accel.contracts import Op
 from ds_accel.errors import ConfigurationError
 from ds_accel.offers import Request
 
-_DTYPES = ("float32", "bfloat16", "float16")
+Row = dict[str, Any]
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_listing("ops", argv, _gather, _render)
+    parser = listing_parser("ops")
+    add = parser.add_argument
+    add("--all", action="store_true", help="show every device and kernel, and why each one lost")
+    add("--describe", nargs="*", metavar="OP", help="give the kernels' signatures, as Markdown")
+    options = parser.parse_args(argv)
+    if options.describe is None:
+        return run_listing("ops", options.json, _gather, _in_full if options.all else _in_brief)
+    if options.json or options.all:
+        parser.error("--describe takes neither --json nor --all")
+    with stdout_to_stderr():
+        keys = [key for key in registry().contracts if key[0] in (options.describe or key)]
+        keys += [(name, None) for name in options.describe if name not in dict(keys)]  # to raise
+        text = "\n\n".join(signatures.describe(op_named(*key)) for key in keys)
+    print(text)
+    return 0
 
 
 def _gather() -> dict[str, Any]:
@@ -28,15 +43,21 @@ def _gather() -> dict[str, Any]:
     usable = {"cpu", *(kind for kind, probe in probes if probe.state == "ready")}
     unusable = {kind: probe for kind, probe in probes if kind not in usable}
     notes = [
-        f"plugin {plugin.name!r} offers {offer.name!r} for {offer.op!r}, which is not an op here"
+        f"plugin {plugin.name!r} offers {offer.name!r} for {label(offer.op, offer.format)!r}, "
+        "which is not an op here"
         for plugin in registry().active
         for offer in plugin.kernels
-        if offer.op not in OPS
+        if (offer.op, offer.format) not in registry().contracts
     ]
     rows = []
-    for op in OPS.values():
-        for kind in sorted(usable | {offer.device_type for offer in op.offers()}):
-            for dtype in _DTYPES:
+    for key in registry().contracts:
+        try:
+            op = op_named(*key)
+        except ConfigurationError as error:
+            notes.append(str(error))
+            continue
+        for kind in sorted(usable | {offer.device_type for offer in op._selector.offers()}):
+            for dtype in op.checked:
                 if kind in unusable:
                     verdicts = _all(op, kind, unusable[kind].state, unusable[kind].reason)
                 else:
@@ -45,43 +66,73 @@ def _gather() -> dict[str, Any]:
     return {"ops": rows, "notes": list(dict.fromkeys(notes))}
 
 
-def _all(op: Op[Any], kind: str, outcome: str, reason: str) -> list[Verdict]:
-    return [Verdict(o.name, outcome, reason) for o in op.offers() if o.device_type == kind]
+def _all(op: Op, kind: str, outcome: str, reason: str) -> list[Verdict]:
+    return [
+        Verdict(o.name, outcome, reason) for o in op._selector.offers() if o.device_type == kind
+    ]
 
 
-def _judge(op: Op[Any], kind: str, dtype: str, notes: list[str]) -> list[Verdict]:
+def _judge(op: Op, kind: str, dtype: torch.dtype, notes: list[str]) -> list[Verdict]:
     try:
         device = torch.device(kind)
     except RuntimeError:
         return _all(op, kind, "absent", f"torch has no device type {kind!r}")
     try:
-        return op.judge(Request(device, (getattr(torch, dtype),) * op.dtype_count))
+        return op._selector.judge(Request(device, op._selector.dtypes_with(dtype), op.format))
     except ConfigurationError as error:
         notes.append(str(error))
         return _all(op, kind, "broken", "a setting is wrong; see the note")
 
 
-def _row(op: Op[Any], kind: str, dtype: str, verdicts: list[Verdict]) -> dict[str, Any]:
+def _row(op: Op, kind: str, dtype: torch.dtype, verdicts: list[Verdict]) -> Row:
     return {
         "op": op.name,
         "device": kind,
-        "dtype": dtype,
+        "dtype": str(dtype).removeprefix("torch."),
         "selected": next((v.kernel for v in verdicts if v.outcome == "selected"), None),
         "kernels": [
             {"kernel": v.kernel, "outcome": v.outcome, "reason": v.reason} for v in verdicts
         ],
+        **({"format": op.format} if op.format else {}),
     }
 
 
-def _render(report: dict[str, Any]) -> str:
-    alike: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
-    for row in report["ops"]:
-        alike.setdefault((row["op"], row["device"], repr(row["kernels"])), []).append(row)
+def _grouped(rows: list[Row], field: str) -> Iterator[tuple[str, str, str, Any]]:
+    """Each op and device with each value of the field, and the dtypes that have it, or "all"."""
+    places: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        places.setdefault((label(row["op"], row.get("format")), row["device"]), []).append(row)
+    for place, own in places.items():
+        for value in {repr(row[field]): row[field] for row in own}.values():
+            dtypes = [row["dtype"] for row in own if row[field] == value]
+            yield *place, "all" if len(dtypes) == len(own) else ", ".join(dtypes), value
+
+
+def _in_full(report: dict[str, Any]) -> str:
     lines = []
-    for (op, device, _), rows in alike.items():
-        dtypes = "all" if len(rows) == len(_DTYPES) else ", ".join(row["dtype"] for row in rows)
+    for op, device, dtypes, kernels in _grouped(report["ops"], "kernels"):
         heading = {"op": op, "device": device, "dtypes": dtypes}
-        for kernel in rows[0]["kernels"]:
+        for kernel in kernels:
             lines.append({**heading, **kernel})
             heading = dict.fromkeys(heading, "")
     return table(lines, ["op", "device", "dtypes", "kernel", "outcome", "reason"])
+
+
+def _in_brief(report: dict[str, Any]) -> str:
+    ready = (o.device_type for _, o in device_offers() if run_probe(o.probe).state == "ready")
+    with stdout_to_stderr():
+        devices = sorted({"cpu", *ready})
+    rows = [row for row in report["ops"] if row["device"] in devices]
+    lines: dict[str, Row] = {}
+    for op, device, dtypes, kernel in _grouped(rows, "selected"):
+        line = lines.setdefault(op, {"op": op, **dict.fromkeys(devices, "")})
+        cell = (kernel or "none") + ("" if dtypes == "all" else f" ({dtypes})")
+        line[device] += f", {cell}" if line[device] else cell
+    faults = {
+        f"{kernel['kernel']} is broken: {kernel['reason']}": None
+        for row in rows
+        for kernel in row["kernels"]
+        if kernel["outcome"] == "broken"
+    }
+    report["notes"] += [*faults, "--all shows the other devices and kernels, and why each lost"]
+    return table(list(lines.values()), ["op", *devices])

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ds_accel._cli.listing import run_listing, table
-from ds_accel._discovery import registry
+from ds_accel._cli.listing import listing_parser, run_listing, table
+from ds_accel._discovery import label, registry
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_listing("plugins", argv, _gather, _render)
+    return run_listing("plugins", listing_parser("plugins").parse_args(argv).json, _gather, _render)
 
 
 def _gather() -> dict[str, Any]:
@@ -23,6 +23,7 @@ def _gather() -> dict[str, Any]:
                 "status": plugin.status,
                 "reason": plugin.reason,
                 "devices": [offer.name for offer in plugin.devices],
+                "declares": [label(offer.name, offer.format) for offer in plugin.contracts],
                 "ops": sorted({offer.op for offer in plugin.kernels}),
                 "commands": [command.name for command in plugin.commands],
             }
@@ -39,5 +40,5 @@ def _render(report: dict[str, Any]) -> str:
 
 
 def _provides(row: dict[str, Any]) -> str:
-    kinds = [kind for kind in ("devices", "ops", "commands") if row[kind]]
+    kinds = [kind for kind in ("devices", "declares", "ops", "commands") if row[kind]]
     return "; ".join(f"{kind}: {', '.join(row[kind])}" for kind in kinds)

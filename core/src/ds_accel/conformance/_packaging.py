@@ -15,7 +15,7 @@ _SECONDS = 120
 _IMPORT = """
 import pkgutil, sys
 module = pkgutil.resolve_name(sys.argv[1])
-for hook in ("ds_devices", "ds_ops", "ds_commands"):
+for hook in ("ds_devices", "ds_contracts", "ds_ops", "ds_commands"):
     list(getattr(module, hook, list)() or ())
 if heavy := [name for name in ("torch", "numpy", "triton") if name in sys.modules]:
     sys.exit(f"listing the plugin imports {', '.join(heavy)}; leave that to probes and loaders")

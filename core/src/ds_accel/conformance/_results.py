@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-Cases = Mapping[str, Callable[[torch.device, torch.dtype], None]]
 Status = Literal["passed", "failed", "declined", "not run"]
+NO_SUCH_OP = "no installed plugin declares this op"
 
 
 class ContractError(Exception):
@@ -25,11 +24,13 @@ def require(condition: object, problem: str) -> None:
 def require_close(ours: Tensor, exact: Tensor, what: str, slack: float = 1e-5) -> None:
     """Within one rounding to our dtype, plus `slack` of the largest exact value."""
     require(ours.shape == exact.shape, f"{what} has shape {tuple(ours.shape)}")
-    exact = exact.detach().cpu().double()
-    error = (ours.cpu().double() - exact).abs()
-    allowed = exact.abs() * torch.finfo(ours.dtype).eps * 0.51 + slack * exact.abs().max()
-    allowed += torch.finfo(ours.dtype).smallest_normal * torch.finfo(ours.dtype).eps
-    require((error <= allowed).all(), f"{what} is wrong by up to {float(error.max()):.3g}")
+    exact, info = exact.detach().cpu().double(), torch.finfo(ours.dtype)
+    is_nearest = torch.isclose(ours.cpu(), exact.to(ours.dtype), 0, 0, equal_nan=True)
+    error = (ours.cpu().double() - exact).abs().masked_fill_(is_nearest, 0)
+    size = exact.nan_to_num(0, 0, 0).abs()
+    if error.numel():
+        allowed = size * info.eps * 0.51 + slack * size.max() + info.smallest_normal * info.eps
+        require((error <= allowed).all(), f"{what} is wrong by up to {float(error.max()):.3g}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Report:
             for result in self.results
             if result.status == "failed"
         ]
-        exercised = [r for r in self.results if r.subject != "packaging"] or self.results
+        expected = [r for r in self.results if r.subject != "packaging" and r.detail != NO_SUCH_OP]
+        exercised = expected or self.results
         if not any(result.status in ("passed", "failed") for result in exercised):
             reasons = "; ".join(dict.fromkeys(result.detail for result in exercised))
             found.append(f"nothing was run: {reasons or 'no plugin is installed'}")

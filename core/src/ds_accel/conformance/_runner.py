@@ -8,35 +8,18 @@ from typing import Any
 
 import torch
 
-from ds_accel._discovery import Plugin, registry
-from ds_accel._dispatch import OPS, pin
+from ds_accel._discovery import REFERENCE, Plugin, label, registry
+from ds_accel._dispatch import op_named, pin
 from ds_accel._foreign import PLUGIN_FAULTS, describe, run_probe
 from ds_accel._selection import device_offers, get_accelerator
-from ds_accel.conformance import (
-    _accelerator,
-    _adam,
-    _attention,
-    _bare_adam,
-    _bits,
-    _packaging,
-    _rowwise,
-    _signs,
-)
-from ds_accel.conformance._results import Cases, ContractError, Report, Result, Status
+from ds_accel.conformance import _accelerator, _packaging, _wrappers
+from ds_accel.conformance._case import cases_of
+from ds_accel.conformance._results import NO_SUCH_OP, ContractError, Report, Result, Status
+from ds_accel.contracts import Op
 from ds_accel.errors import ConfigurationError
-from ds_accel.offers import DeviceOffer, KernelOffer, Probe, Request
+from ds_accel.offers import DeviceOffer, KernelOffer, OpOffer, Probe, Request
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CASES: dict[str, Cases] = {
-    "adam": _adam.CASES,
-    "bare_adam": _bare_adam.CASES,
-    "packbits": _bits.PACK_CASES,
-    "unpackbits": _bits.UNPACK_CASES,
-    "compress_signs": _signs.COMPRESS_CASES,
-    "average_signs": _signs.AVERAGE_CASES,
-    **_rowwise.CASES,
-    **_attention.CASES,
-}
+_HOST = torch.device("cpu")
 
 Finding = tuple[str, str, Status, str]  # subject, check, status, detail
 
@@ -76,9 +59,11 @@ def _check_plugin(plugin: Plugin, simulate: bool) -> Iterator[Finding]:
     for device in plugin.devices:
         yield _attempt("packaging", "honest probe", partial(_packaging.honest_probe, device))
         yield from _check_device(device, simulate)
+    yield from _check_wrappers(plugin, simulate)
+    for contract in plugin.contracts:
+        yield from _check_contract(contract)
     for kernel in plugin.kernels:
-        for dtype in _DTYPES:
-            yield from _check_kernel(kernel, dtype, simulate)
+        yield from _check_kernel(kernel, simulate)
 
 
 def _check_device(offer: DeviceOffer, simulate: bool) -> Iterator[Finding]:
@@ -86,44 +71,104 @@ def _check_device(offer: DeviceOffer, simulate: bool) -> Iterator[Finding]:
     if probe.state != "ready":
         yield _unusable(subject, probe)
         return
-
-    def run(case: Callable[..., None]) -> None:
-        accelerator = get_accelerator(offer.name)
-        case(accelerator, torch.device("cpu") if simulate else accelerator.device())
-
-    for name, case in _accelerator.CASES.items():
-        yield _attempt(subject, name, partial(run, case))
+    for name in _accelerator.CASES:
+        yield _attempt(subject, name, partial(_run_on_device, name, offer, [], simulate))
 
 
-def _check_kernel(offer: KernelOffer, dtype: torch.dtype, simulate: bool) -> Iterator[Finding]:
-    subject = f"{offer.op} {offer.name} {str(dtype).removeprefix('torch.')}"
-    if offer.op not in OPS:
-        yield subject, "all", "failed", f"this core has no op {offer.op!r}"
-        return
+def _run_on_device(check: str, offer: DeviceOffer, wrappers: list[str], simulate: bool) -> None:
+    accelerator = _wrappers.wrapped_only_by(get_accelerator(offer.name), wrappers)
+    _accelerator.CASES[check](accelerator, _HOST if simulate else accelerator.device())
+    if wrappers and check == "throttle":
+        _wrappers.passes_waits_on(accelerator, *wrappers)
+
+
+def _check_wrappers(plugin: Plugin, simulate: bool) -> Iterator[Finding]:
+    checks = [
+        name for hook, name in _wrappers.CHECKS.items() if registry().wraps(plugin.name, hook)
+    ]
+    for owner, offer in device_offers() if checks else ():
+        for name in checks if run_probe(offer.probe).state == "ready" else ():
+            subject, run = f"wrapper on {offer.name}", partial(_run_on_device, name, offer)
+            finding = _attempt(subject, name, partial(run, [plugin.name], simulate))
+            yield _unless_at_fault(finding, partial(run, [], simulate), f"plugin {owner!r} alone")
+
+
+def _check_contract(offer: OpOffer) -> Iterator[Finding]:
+    subject = f"op {label(offer.name, offer.format)}"
+    yield (
+        finding := _attempt(subject, "loads", partial(_load_with_cases, offer.name, offer.format))
+    )
+    if finding[2] == "passed":
+        op = op_named(offer.name, offer.format)
+        for dtype in op.checked:
+            for name, case in cases_of(op).items():
+                run = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
+                yield _attempt(_subject(op, REFERENCE, dtype), name, run)
+
+
+def _load_with_cases(name: str, format: str | None) -> Op:
+    if not cases_of(op := op_named(name, format)):
+        raise ContractError("it has no cases, so no kernel for it could be checked")
+    return op
+
+
+def _check_kernel(offer: KernelOffer, simulate: bool) -> Iterator[Finding]:
+    name = label(offer.op, offer.format)
     try:
-        device = torch.device("cpu") if simulate else _device_for(offer.device_type)
+        op = _load_with_cases(offer.op, offer.format)
+    except PLUGIN_FAULTS as error:  # that is the fault of the op's own plugin, if it has one
+        cause = describe(error) if (offer.op, offer.format) in registry().contracts else NO_SUCH_OP
+        yield f"{name} {offer.name}", "all", "not run", cause
+        return
+    for dtype in op.checked:
+        yield from _check_dtype(op, offer, dtype, simulate)
+
+
+def _check_dtype(
+    op: Op, offer: KernelOffer, dtype: torch.dtype, simulate: bool
+) -> Iterator[Finding]:
+    subject = _subject(op, offer.name, dtype)
+    try:
+        device = _HOST if simulate else _device_for(offer.device_type)
         probe = run_probe(offer.probe) if isinstance(device, torch.device) else device
         if isinstance(device, Probe) or probe.state != "ready":
             yield _unusable(subject, probe)
             return
-        refusal = offer.accepts(Request(device, (dtype,) * OPS[offer.op].dtype_count))
+        refusal = offer.accepts(Request(device, op._selector.dtypes_with(dtype), op.format))
     except PLUGIN_FAULTS as error:
         yield _unusable(subject, Probe.broken(describe(error)))
         return
     if isinstance(refusal, str):
         yield subject, "all", "declined", refusal
         return
-    for name, case in _CASES[offer.op].items():
-        torch.default_generator.manual_seed(0)
-        with pin(offer.op, offer.name, simulate=simulate):
-            finding = _attempt(subject, name, partial(case, device, dtype))
-        yield finding
+    for name, case in cases_of(op).items():
+        ours = partial(_run_case, op, offer.name, simulate, partial(case, device, dtype))
+        theirs = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
+        yield _unless_at_fault(_attempt(subject, name, ours), theirs, "the op's own reference")
+
+
+def _subject(op: Op, kernel: str, dtype: torch.dtype) -> str:
+    return f"{op._selector.label} {kernel} {str(dtype).removeprefix('torch.')}"
+
+
+def _run_case(op: Op, kernel: str, simulate: bool, case: Callable[[], None]) -> None:
+    torch.default_generator.manual_seed(0)
+    with pin(op.name, kernel, simulate=simulate):
+        case()
+
+
+def _unless_at_fault(finding: Finding, baseline: Callable[[], None], what: str) -> Finding:
+    """A failure is not this plugin's if the check also fails without it."""
+    subject, name, status, _ = finding
+    if status == "failed" and (theirs := _attempt(subject, name, baseline))[2] == "failed":
+        return subject, name, "not run", f"{what} fails this check: {theirs[3]}"
+    return finding
 
 
 def _device_for(device_type: str) -> torch.device | Probe:
     """A device of this type, which may be another plugin's, or else why there is none."""
     if device_type == "cpu":
-        return torch.device("cpu")
+        return _HOST
     probe = Probe.absent(f"no plugin offers a {device_type} device")
     for _, offer in device_offers():
         if offer.device_type == device_type and (probe := run_probe(offer.probe)).state == "ready":
@@ -135,7 +180,7 @@ def _unusable(subject: str, probe: Probe) -> Finding:
     return subject, "all", "failed" if probe.state == "broken" else "not run", probe.reason
 
 
-def _attempt(subject: str, name: str, case: Callable[[], None]) -> Finding:
+def _attempt(subject: str, name: str, case: Callable[[], object]) -> Finding:
     try:
         case()
     except ContractError as error:

@@ -1,15 +1,17 @@
-"""Ops: one contract each, served by the best kernel for the tensors' device."""
+"""The built-in ops, each served by the best kernel for its tensors' device."""
 
-from ds_accel._dispatch import kernel_for, pin, selected_kernel
-from ds_accel.ops._adam_contract import AdamConfig, AdamKernel, AdamTensors, KernelFactory
-from ds_accel.ops._adam_step import AdamOutcome, PlannedAdam, adam
-from ds_accel.ops._address_table import AddressTable
+import sys
+
+from ds_accel.contracts import kernel_for, pin, selected_kernel
 from ds_accel.ops._attention import attend, masked_softmax, split_qkv
-from ds_accel.ops._bare_adam import AdamScalars, BareAdamTensors, bare_adam
 from ds_accel.ops._bits import packbits, unpackbits
-from ds_accel.ops._linear import linear
-from ds_accel.ops._rowwise import add_layer_norm, bias_gelu, bias_residual, layer_norm
+from ds_accel.ops._rowwise import add_layer_norm, bias_gelu, bias_residual, layer_norm, linear
 from ds_accel.ops._signs import average_signs, compress_signs
+from ds_accel.optim._adam.address_table import AddressTable
+from ds_accel.optim._adam.bare import AdamScalars, BareAdamTensors, bare_adam
+from ds_accel.optim._adam.contract import AdamConfig, AdamKernel, AdamTensors, KernelFactory
+from ds_accel.optim._adam.functional import PlannedAdam, adam
+from ds_accel.optim._step import Outcome as AdamOutcome
 
 __all__ = [
     "AdamConfig",
@@ -39,3 +41,7 @@ __all__ = [
     "split_qkv",
     "unpackbits",
 ]
+
+# Pickles from release 0.1.0 look for these classes in the modules that then held them.
+for _former in ("_adam_contract", "_adam_step", "_bare_adam"):
+    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]

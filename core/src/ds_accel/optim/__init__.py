@@ -1,5 +1,16 @@
-"""Optimizers that run on the best kernel for each parameter's device."""
+"""Optimizers that run on the best kernel for each parameter's device, and what they are made of."""
 
 from ds_accel.optim._adam import FusedAdam, FusedAdamW
+from ds_accel.optim._optimizer import FusedOptimizer
+from ds_accel.optim._rule import KernelMaker, State, UpdateKernel, UpdateRule, repair_master
 
-__all__ = ["FusedAdam", "FusedAdamW"]
+__all__ = [
+    "FusedAdam",
+    "FusedAdamW",
+    "FusedOptimizer",
+    "KernelMaker",
+    "State",
+    "UpdateKernel",
+    "UpdateRule",
+    "repair_master",
+]

@@ -1,108 +1,127 @@
-"""Turning an optimizer's groups into checked plans, and reusing them from step to step."""
+"""Sorting the parameters that have gradients into batches, at a cost in proportion to them.
+
+A parameter is validated once, and again when one of its tensors changes. While the same ones have
+gradients, their batches and kernels are kept too.
+"""
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
-from itertools import repeat
-from types import NoneType
+from collections import defaultdict
+from collections.abc import Iterator, MutableMapping, Sequence
+from itertools import chain
+from operator import le
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import AdamConfig, Offload
-from ds_accel.ops._adam_plan import AdamPlan
-from ds_accel.ops._adam_step import PlannedGroup
-from ds_accel.ops._adam_validation import validate_parameter
-from ds_accel.ops._layout import check_disjoint
-from ds_accel.optim import _sharding, _state
-from ds_accel.optim._state import State
+from ds_accel.optim import _state
+from ds_accel.optim._batch import Active, Batch, Entry, Kind, Launch
+from ds_accel.optim._rule import Offload
+from ds_accel.optim._sharding import check_placements
+from ds_accel.optim._validation import check_parameter, check_state
+from ds_accel.tensors import check_disjoint, local_shard
 
-Group = dict[str, Any]
+_ADVICE = "; list each tensor once, and tie weights by using one Parameter in both places"
 
 
 class Planner:
-    def __init__(self, offload: Offload | None) -> None:
-        self._offload = offload
-        self.host_state = offload is not None
-        self._plans: dict[int, AdamPlan] = {}
+    def __init__(self, offload: Offload | None = None, label: str = "parameter {1}") -> None:
+        """`label` makes a parameter's name in errors from its group's number and its position."""
+        self._offload, self._label = offload, label
+        self._entries: dict[tuple[int, int], Entry] = {}
+        self._members: list[Any] | None = None  # what `_batches` were made for
+        self._batches: list[tuple[int, Batch]] = []
+        self.counters: dict[torch.device, Tensor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planner, (self._offload, self._label)  # a copy must not inherit addresses
+
+    def home(self, param: Tensor) -> torch.device:
+        """Where this parameter's state lives."""
+        return torch.device("cpu") if self._offload else param.device
 
     def plan(
-        self, groups: Sequence[Group], state: MutableMapping[Tensor, State]
-    ) -> list[PlannedGroup]:
-        """Creates whatever state is missing, but only once every group has proved valid."""
-        fresh: dict[Tensor, State] = {}
-        planned = [self._plan_group(i, group, state, fresh) for i, group in enumerate(groups)]
-        if fresh and len(groups) > 1:
-            check_disjoint(
-                (param, f"a parameter of group {index}")
-                for index, group in enumerate(planned)
-                for param in group.tensors.params
-            )
-        self._plans = {index: group.plan for index, group in enumerate(planned)}
-        for param, completed in fresh.items():
-            state[param].clear()
-            state[param].update(completed)
-        return planned
+        self, groups: Sequence[Active], state: MutableMapping[Tensor, Any] | None = None
+    ) -> list[Launch]:
+        """Given `state`, it adds what is missing there, but only once all has proved valid."""
+        members = [(group.positions, group.rules) for group in groups]
+        columns = self._columns(groups) if members == self._members else None
+        if columns is None or not all(map(Batch.fits, (b for _, b in self._batches), columns)):
+            self._members, self._batches = None, []
+            self._batches, self._members = self._replan(groups, state), members
+            columns = self._columns(groups)
+        pairs = zip(self._batches, columns, strict=True)
+        return [batch.launch(found, groups[number].config) for (number, batch), found in pairs]
 
-    def _plan_group(
-        self,
-        index: int,
-        group: Group,
-        state: MutableMapping[Tensor, State],
-        fresh: dict[Tensor, State],
-    ) -> PlannedGroup:
-        config, amsgrad, params = config_of(group), group["amsgrad"], group["params"]
-        grads = [param.grad for param in params]
-        states: list[State] = list(map(state.get, params, repeat({})))
-        positions: Sequence[int] = range(len(params))
-        idle: set[int] = set()
-        if NoneType in map(type, grads):
-            # A parameter that only sits this step out stays in the plan, standing in for its own
-            # gradient. Otherwise a mixture of experts would need a new plan at every step.
-            positions = [i for i in positions if grads[i] is not None or states[i]]
-            params, grads = [params[i] for i in positions], [grads[i] for i in positions]
-            states = [states[i] for i in positions]
-            idle = {i for i, grad in enumerate(grads) if grad is None}
-            for i in idle:
-                grads[i] = params[i].detach()
-        try:
-            tensors = _sharding.shards_of(_state.gather(params, grads, states, amsgrad))
-            if index in self._plans and self._plans[index].fits(tensors):
-                return PlannedGroup(self._plans[index], tensors, config, idle)
-        except KeyError:
-            pass  # a parameter's first step
+    def _columns(self, groups: Sequence[Active]) -> list[list[Any]]:
+        return [batch.columns(groups[number]) for number, batch in self._batches]
 
-        names = [f"parameter {position} of group {index}" for position in positions]
-        completed = {}
-        for param, grad, current, name in zip(params, grads, states, names, strict=True):
-            validate_parameter(_sharding.local(param), _sharding.local(grad), name)
-            completed[param] = _state.completed(param, current, amsgrad, self.host_state)
-        _state.share_version_counter(completed, state)
-        fresh.update(completed)
-        tensors = _state.gather(params, grads, [completed[param] for param in params], amsgrad)
-        tensors = _sharding.shards_of(tensors)
-        plan = AdamPlan(tensors, names, list(map(_sharding.spread_of, params)), self._offload)
-        return PlannedGroup(plan, tensors, config, idle)
+    def _replan(
+        self, groups: Sequence[Active], state: MutableMapping[Tensor, Any] | None
+    ) -> list[tuple[int, Batch]]:
+        fresh = self._renew_entries(groups, completes=state is not None)
+        kinds: dict[tuple[int, Kind], list[int]] = defaultdict(list)
+        extents = []
+        for number, group in enumerate(groups):
+            for index, position in enumerate(group.positions):
+                entry = self._entries[number, position]
+                kinds[number, entry.kind].append(index)
+                extents += entry.extents
+        starts, ends = map(sorted, zip(*extents, strict=True)) if extents else ([], [])
+        if not all(map(le, ends, starts[1:])):  # strided tensors may only be interleaving
+            self._check_disjoint(groups)
+        batches = [
+            (number, Batch(kind, groups[number], indices, self._offload))
+            for (number, kind), indices in kinds.items()
+        ]
+        if state is not None:
+            for param, completed in fresh.items():
+                state[param].clear()
+                state[param].update(completed)
+        return batches
 
+    def _renew_entries(self, groups: Sequence[Active], completes: bool) -> dict[Tensor, Any]:
+        """Validates the parameters that have changed, and returns their completed state."""
+        stale = [
+            (number, index)
+            for number, group in enumerate(groups)
+            for index, (position, *row) in enumerate(zip(*group[1:], strict=True))
+            if (entry := self._entries.get((number, position))) is None or not entry.fits(*row)
+        ]
+        fresh: dict[Tensor, Any] = {}
+        changes = []
+        for number, index in stale:
+            position, rule, param, grad, state = self._row(groups[number], index)
+            what, shard = self._label.format(number, position), local_shard(param)
+            check_parameter(rule, shard, grad, what)
+            check_placements(param)
+            if completes:
+                if param not in fresh:
+                    fresh[param] = _state.completed(rule, param, state, self.home(shard))
+                    changes.append((fresh[param], state))
+                state = groups[number].states[index] = fresh[param]
+            check_state(rule, shard, state, what, self.home(shard))
+        _state.adopt(changes, self.counters)
+        for number, index in stale:
+            position, *row = self._row(groups[number], index)
+            self._entries[number, position] = Entry(*row)
+        return fresh
 
-def config_of(group: Group) -> AdamConfig:
-    if group.get("differentiable"):
-        raise ValueError("a fused step is not differentiable; use torch.optim.Adam for that")
-    if group.get("max_grad_norm") is not None:
-        raise ValueError("max_grad_norm spans all groups: give it to the optimizer, not to a group")
-    missing = [key for key in ("lr", "betas", "eps", "weight_decay") if key not in group]
-    if missing:
-        raise ValueError(f"the parameter group has no {', '.join(missing)}; is it Adam's?")
-    lr = group["lr"]
-    if not isinstance(lr, Tensor) or (lr.is_cpu and lr.numel() == 1):
-        lr = float(lr)
-    beta1, beta2 = group["betas"]
-    return AdamConfig(
-        lr=lr,
-        beta1=float(beta1),
-        beta2=float(beta2),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        decoupled=bool(group.get("decoupled_weight_decay")),
-        maximize=bool(group.get("maximize")),
-    )
+    @staticmethod
+    def _row(group: Active, index: int) -> list[Any]:
+        return [column[index] for column in group[1:]]
+
+    def _check_disjoint(self, groups: Sequence[Active]) -> None:
+        named = [
+            list(self._named(number, position, param, state))
+            for number, group in enumerate(groups)
+            for position, _, param, _, state in zip(*group[1:], strict=True)
+        ]
+        check_disjoint([each[0] for each in named], advice=_ADVICE)  # the likeliest cause
+        check_disjoint(chain(*named))
+
+    def _named(self, number: int, position: int, param: Tensor, state: Any) -> Iterator[Any]:
+        entry, what = self._entries[number, position], self._label.format(number, position)
+        names = [what, *(f"the {key} of {what}" for key in entry.kind.keys)]
+        return zip(entry.written(param, state), names, strict=True)

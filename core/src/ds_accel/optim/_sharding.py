@@ -3,66 +3,69 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import AdamTensors
-from ds_accel.ops._adam_plan import Launch
-from ds_accel.ops._adam_step import PlannedGroup, add_up
+from ds_accel.tensors import local_shard
+
+Spread = tuple[Any, ...]
+"""The process groups over which a parameter is sharded."""
 
 
-def dtensor_type() -> Any:
-    """None until someone has imported it, which is slow, and before which none can exist."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+def any_dtensor(params: Iterable[Tensor]) -> bool:
+    # None can exist until someone has imported the module, which is slow.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and kind in map(type, params)
 
 
-def local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
+def local_gradient(grad: Any, param: Any) -> Any:
+    if any_dtensor([grad]) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return local_shard(grad)
 
 
-def shards_of(tensors: AdamTensors) -> AdamTensors:
-    if dtensor_type() not in map(type, tensors.params):
-        return tensors
-    grads = list(map(_placed_like, tensors.grads, tensors.params))
-    return AdamTensors._make(list(map(local, column)) for column in tensors._replace(grads=grads))
-
-
-def spread_of(param: Tensor) -> tuple[Any, ...]:
-    """The process groups over which a parameter is sharded."""
-    if type(param) is not dtensor_type():
-        return ()
-    sharded: Any = param
-    if any(placement.is_partial() for placement in sharded.placements):
+def check_placements(param: Any) -> None:
+    if any_dtensor([param]) and any(placement.is_partial() for placement in param.placements):
         raise ValueError("a parameter with a Partial placement has no values to update")
-    dims = [dim for dim, place in enumerate(sharded.placements) if not place.is_replicate()]
-    return tuple(map(sharded.device_mesh.get_group, dims))
 
 
-def global_sum_squares(
-    groups: Sequence[PlannedGroup], partition: Any, launches: Sequence[Launch]
+def spread_of(param: Any) -> Spread:
+    if not any_dtensor([param]):
+        return ()
+    dims = [dim for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
+    return tuple(map(param.device_mesh.get_group, dims))
+
+
+def add_up(parts: Sequence[Tensor]) -> Tensor:
+    if not parts:
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+    total = parts[0]
+    for part in parts[1:]:
+        total = total + part.to(total.device)
+    return total
+
+
+def add_up_over_ranks(
+    squares: Sequence[tuple[Spread, Tensor]],
+    spreads: Mapping[Spread, torch.device],
+    partition: tuple[Any, torch.device] | None,
 ) -> Tensor:
     """Every rank makes the same collectives here, even one whose shards are all empty."""
-    devices = {tag: device for group in groups for tag, device in group.plan.tags.items()}
     parts = []
-    for spread, device in devices.items():
-        part = add_up([x.kernel.sum_squares(x.batch) for x in launches if x.tag == spread])
+    for spread, device in spreads.items():
+        own = [part for where, part in squares if where == spread]
+        if own or spread:
+            parts.append(add_up(own))
         for process_group in spread:
-            part = part.to(device)
-            dist.all_reduce(part, group=process_group)
-        parts.append(part)
+            parts[-1] = parts[-1].to(device)
+            dist.all_reduce(parts[-1], group=process_group)
     total = add_up(parts)
     if partition is not None:
         process_group, device = partition
         total = total.to(device, torch.float64)
         dist.all_reduce(total, group=process_group)
     return total
-
-
-def _placed_like(grad: Any, param: Any) -> Any:
-    if type(grad) is dtensor_type() and grad.placements != param.placements:
-        return grad.redistribute(placements=param.placements)
-    return grad

@@ -1,124 +1,133 @@
-"""Creating, gathering and loading the per-parameter state of Adam."""
+"""Creating and loading one parameter's state, as its rule lays it out."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import HALF_DTYPES, AdamTensors, state_dtype
-from ds_accel.optim._sharding import local
+from ds_accel.optim._rule import MASTER, STEP, State, UpdateRule
+from ds_accel.tensors import local_shard
 
-State = dict[str, Any]
+Values = dict[str, Any]
 
-MASTER = "master"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_LIKE_PARAM = (*_MOMENTS, "max_exp_avg_sq", MASTER)
+_SMALL = 16384  # elements
 
 
-def gather(
-    params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State], amsgrad: bool
-) -> AdamTensors:
-    """The op's view of a group. Raises KeyError if some state is missing."""
-
-    def column(key: str) -> list[Tensor]:
-        return list(map(itemgetter(key), states))
-
-    return AdamTensors(
-        params,
-        grads,
-        column("exp_avg"),
-        column("exp_avg_sq"),
-        column("step"),
-        [state.get(MASTER) for state in states],
-        column("max_exp_avg_sq") if amsgrad else (),
-    )
-
-
-def completed(param: Tensor, state: Mapping[str, Any], amsgrad: bool, on_host: bool) -> State:
+def completed(rule: UpdateRule, param: Tensor, state: Values, home: torch.device) -> Values:
     """A copy of `state` with what is missing created, in the dtype and on the device needed now."""
-    home = _home(param, on_host)
-    result = dict(state)
-    result["step"] = _step_on(home, state.get("step", 0.0))
-    for key in (*_MOMENTS, "max_exp_avg_sq") if amsgrad else _MOMENTS:
-        if key not in state:
-            result[key] = _like(param, home, None)
-    if param.dtype not in HALF_DTYPES:
+    result = {**state, STEP: _step_on(home, state.get(STEP, 0.0))}
+    layout = rule.layout(param)
+    if MASTER not in layout:
         result.pop(MASTER, None)
-    elif MASTER not in state:
-        result[MASTER] = _like(param, home, param)
-    for key in _LIKE_PARAM:
-        value = result.get(key)
-        if (
-            isinstance(value, Tensor)
-            and value.shape == param.shape
-            and not _suits(value, param, home)
+    for key, kind in layout.items():
+        value = state.get(key)
+        if key not in state:
+            result[key] = _new(rule, kind, param, home, param if key == MASTER else None)
+        elif _fits(value, kind, param) and (value.dtype, value.device) != (  # type: ignore[union-attr]
+            kind.dtype_for(param),
+            home,
         ):
-            result[key] = _like(param, home, value)
+            result[key] = _new(rule, kind, param, home, value)
     return result
 
 
 def loaded(
-    param: Tensor, saved: Mapping[str, Any], current: Mapping[str, Any], what: str, on_host: bool
-) -> State:
+    rule: UpdateRule, param: Tensor, saved: Values, current: Values, what: str, home: torch.device
+) -> Values:
     """Saved state made this parameter's own: checked, unshared and laid out like it."""
     if not saved:
         return {}
-    missing = [key for key in ("step", *_MOMENTS) if key not in saved]
-    if missing:
-        raise ValueError(f"the saved state of {what} has no {', '.join(missing)}; is it Adam's?")
-    result, home = dict(saved), _home(param, on_host)
-    result["step"] = _step_on(home, saved["step"]).clone()
-    if not float(result["step"]) >= 0:
-        raise ValueError(f"the saved step of {what} is {float(result['step'])}")
-    for key in _LIKE_PARAM:
-        value = saved.get(key)
-        if key not in saved or value is current.get(key):
+    layout = rule.layout(param)
+    needed = (STEP, *(key for key, kind in layout.items() if not kind.optional))
+    if missing := ", ".join(key for key in needed if key not in saved):
+        raise ValueError(f"the saved state of {what} has no {missing}; is it {rule.name}'s?")
+    result = {**saved, STEP: _step_on(home, saved[STEP]).clone()}
+    if not float(result[STEP]) >= 0:
+        raise ValueError(f"the saved step of {what} is {float(result[STEP])}")
+    for key, value in saved.items():
+        if key == STEP or value is current.get(key):
             continue
-        if not isinstance(value, Tensor) or value.shape != param.shape:
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise ValueError(f"the saved {key} of {what} is {found}, not {tuple(param.shape)}")
-        if getattr(value, "placements", None) != getattr(param, "placements", None):
-            raise ValueError(f"the saved {key} of {what} is not sharded as the parameter is")
-        result[key] = _like(param, home, value)
+        if key in layout:
+            _check_saved(value, layout[key], param, f"the saved {key} of {what}")
+            result[key] = _new(rule, layout[key], param, home, value)
+        elif isinstance(value, Tensor):  # another rule may come to write it
+            result[key] = value.detach().to(home, copy=True)
     return result
 
 
-def _home(param: Tensor, on_host: bool) -> torch.device:
-    return torch.device("cpu") if on_host else param.device
+def _check_saved(value: Any, kind: State, param: Tensor, what: str) -> None:
+    shape = _shape(kind, param)
+    if not isinstance(value, Tensor) or value.shape != shape:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(f"{what} is {found}, not {tuple(shape)}")
+    if not _fits(value, kind, param):
+        raise ValueError(f"{what} is {value.dtype}, not {kind.dtype_for(param)}")
+    placements = None if kind.block else getattr(param, "placements", None)
+    if getattr(value, "placements", None) != placements:
+        raise ValueError(f"{what} is not sharded as the parameter is")
 
 
-def _suits(value: Tensor, param: Tensor, home: torch.device) -> bool:
-    return value.dtype == state_dtype(param.dtype) and value.device == home
+def _shape(kind: State, param: Tensor) -> tuple[int, ...]:
+    return kind.shape_for(local_shard(param) if kind.block else param)
 
 
-def _like(param: Tensor, home: torch.device, value: Tensor | None) -> Tensor:
-    result = torch.zeros_like(param, dtype=state_dtype(param.dtype), device=home)
-    if value is not None:
-        local(result).copy_(local(value).detach())
+def _fits(value: Any, kind: State, param: Tensor) -> bool:
+    """Whether copying keeps the value's meaning. Integers are codes, which a cast would spoil."""
+    if not isinstance(value, Tensor) or value.shape != _shape(kind, param):
+        return False
+    dtypes = {value.dtype, kind.dtype_for(param)}
+    return len(dtypes) == 1 or all(dtype.to_real().is_floating_point for dtype in dtypes)
+
+
+def _new(
+    rule: UpdateRule, kind: State, param: Tensor, home: torch.device, value: Tensor | None
+) -> Tensor:
+    where: Any = {"dtype": kind.dtype_for(param), "device": home}
+    if kind.block:
+        result = torch.empty(_shape(kind, param), **where)
+    else:
+        order = torch.preserve_format if rule.alignment == 1 else torch.contiguous_format
+        result = torch.empty_like(param, memory_format=order, **where)
+    if value is None:
+        local_shard(result).fill_(kind.fill)
+    else:
+        local_shard(result).copy_(local_shard(value).detach())
     return result
-
-
-def share_version_counter(fresh: Mapping[Tensor, State], current: Mapping[Tensor, State]) -> None:
-    """Give the tensors that `fresh` adds to `current` one version counter between them.
-
-    A step then bumps one counter rather than three for each parameter, which for small tensors
-    is an eighth of its time. Memory stays unshared, so saving and freeing work as usual.
-    """
-    roots: dict[torch.device, Tensor] = {}
-    for param, state in fresh.items():
-        for key in ("step", *_LIKE_PARAM):
-            value = state.get(key)
-            if type(value) is Tensor and not value.is_inference():
-                root = roots.setdefault(value.device, value)
-                if value is not current.get(param, {}).get(key):
-                    state[key] = root.detach()
-                    state[key].data = value
 
 
 def _step_on(device: torch.device, step: Any) -> Tensor:
     tensor = torch.as_tensor(step, dtype=torch.float32, device=device)
     return tensor.reshape(()) if tensor.ndim and tensor.numel() == 1 else tensor
+
+
+def adopt(
+    changes: Iterable[tuple[Values, Mapping[str, Any]]],
+    counters: MutableMapping[torch.device, Tensor],
+) -> None:
+    """Remake the tensors that each new state adds to its old one, so that steps visit them faster.
+
+    They take the version counter of their device's entry in `counters`, so a step bumps one rather
+    than three for each parameter. Small ones get headers that lie side by side, not one to a page
+    between their data. Memory stays unshared, so saving and freeing work as usual.
+    """
+    added = [
+        (state, key, value)
+        for state, before in changes
+        for key, value in state.items()
+        if type(value) is Tensor and value is not before.get(key) and not value.is_inference()
+    ]
+    added.sort(key=lambda item: str(item[1]))
+    small = []
+    for state, key, value in added:
+        if value.device not in counters:
+            counters[value.device] = value.new_empty(0)
+        is_small = value.is_cpu and value.is_contiguous() and value.numel() <= _SMALL
+        state[key] = tensor = counters[value.device].detach()
+        tensor.data = value.new_empty(0) if is_small else value
+        if is_small:
+            small.append((tensor, value))
+    for tensor, value in small:
+        tensor.resize_(value.shape).copy_(value)

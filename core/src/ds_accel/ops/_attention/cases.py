@@ -9,9 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ds_accel._dispatch import kernel_for
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import Cases, require, require_close
+from ds_accel.conformance import Guards, require, require_close
+from ds_accel.contracts import kernel_for
 
 _SLOPES = (0.7, 0.0, 0.004)
 _SCALE = 0.3
@@ -36,14 +35,17 @@ def _probabilities(scores: Tensor, positions: Tensor) -> Tensor:
 
 
 def _split(interleaved: bool, device: torch.device, dtype: torch.dtype) -> None:
-    for tokens, width, start in ((1, 64, 8), (4, 5, 2), (2, 80, 0)):
-        guards, cache = Guards(device), torch.randn(2, 2, 3, 9, width).to(dtype)
-        qkv, bias = torch.randn(2, tokens, 9 * width).to(dtype), torch.randn(9 * width).to(dtype)
-        exact = [torch.zeros(2, 3, tokens, width, dtype=torch.float64), *cache.double()]
+    for tokens, head_dim, start in ((1, 64, 8), (4, 5, 2), (2, 80, 0)):
+        guards, cache = Guards(device), torch.randn(2, 2, 3, 9, head_dim).to(dtype)
+        qkv, bias = (
+            torch.randn(2, tokens, 9 * head_dim).to(dtype),
+            torch.randn(9 * head_dim).to(dtype),
+        )
+        exact = [torch.zeros(2, 3, tokens, head_dim, dtype=torch.float64), *cache.double()]
         outputs = guards.shaped(exact[0].to(dtype), *cache)
         kernel = kernel_for("split_qkv", device, dtype)
         kernel(*guards.shaped(qkv, bias), interleaved, *outputs, start)
-        for index, piece in enumerate((qkv.double() + bias).split(width, dim=2)):
+        for index, piece in enumerate((qkv.double() + bias).split(head_dim, dim=2)):
             head, part = divmod(index, 3) if interleaved else divmod(index, 3)[::-1]
             exact[part][:, head].narrow(1, start if part else 0, tokens).copy_(piece)
         for name, ours, theirs in zip(("query", "keys", "values"), outputs, exact, strict=True):
@@ -64,10 +66,10 @@ def _softmax(spread: float, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _attend(spread: float, device: torch.device, dtype: torch.dtype) -> None:
-    for length, width in ((1, 64), (19, 5), (140, 80)):
+    for length, head_dim in ((1, 64), (19, 5), (140, 80)):
         guards, positions = Guards(device), _positions(length)
-        query = (spread * torch.randn(4, 3, 1, width)).to(dtype)
-        keys, values = torch.randn(2, 4, 3, length + 3, width).to(dtype)
+        query = (spread * torch.randn(4, 3, 1, head_dim)).to(dtype)
+        keys, values = torch.randn(2, 4, 3, length + 3, head_dim).to(dtype)
         keys *= spread
         weights = _probabilities(query.double() @ keys[:, :, :length].double().mT, positions)
         exact = (weights @ values[:, :, :length].double()).flatten(1)
@@ -79,8 +81,6 @@ def _attend(spread: float, device: torch.device, dtype: torch.dtype) -> None:
         guards.check()
 
 
-CASES: dict[str, Cases] = {
-    "split_qkv": {"interleaved": partial(_split, True), "in thirds": partial(_split, False)},
-    "masked_softmax": {"masks": partial(_softmax, 3), "large scores": partial(_softmax, 1e4)},
-    "attend": {"masks": partial(_attend, 1), "scores beyond fp16": partial(_attend, 200)},
-}
+SPLIT_QKV = {"interleaved": partial(_split, True), "in thirds": partial(_split, False)}
+MASKED_SOFTMAX = {"masks": partial(_softmax, 3), "large scores": partial(_softmax, 1e4)}
+ATTEND = {"masks": partial(_attend, 1), "scores beyond fp16": partial(_attend, 200)}

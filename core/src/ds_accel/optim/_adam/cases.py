@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import require
+from ds_accel.conformance import Guards, require
 from ds_accel.optim import FusedAdam
 
 _SIZES = (1, 7, 64, 131, 4099)

@@ -8,8 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ds_accel.ops._adam_contract import AdamTensors
-from ds_accel.ops._layout import address_of
+from ds_accel.optim._adam.contract import AdamTensors
 
 
 class AddressTable:
@@ -24,7 +23,7 @@ class AddressTable:
         self.device, self.count = batch.params[0].device, len(batch.params)
         columns = batch.params, batch.masters, batch.exp_avgs, batch.exp_avg_sqs
         rows = [
-            [0 if tensor is None else address_of(tensor) for tensor in column] or [0] * self.count
+            [0 if tensor is None else tensor.data_ptr() for tensor in column] or [0] * self.count
             for column in (*columns, batch.max_exp_avg_sqs, batch.steps)
         ]
         sizes = [param.numel() for param in batch.params]
@@ -35,7 +34,7 @@ class AddressTable:
 
     def grads(self, batch: AdamTensors) -> Tensor:
         """The gradients' addresses, which are uploaded again only if they have moved."""
-        addresses = list(map(address_of, batch.grads))
+        addresses = list(map(Tensor.data_ptr, batch.grads))
         if addresses != self._grad_addresses:
             self._staged_grads, self._grads = self._upload(addresses)
             self._grad_addresses = addresses

@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import require
-from ds_accel.ops._bits import PACKBITS, UNPACKBITS, packbits
+from ds_accel.conformance import Guards, require
+from ds_accel.contracts import kernel_for
+from ds_accel.ops import packbits
 
 _LENGTHS = (1, 7, 8, 9, 31, 64, 100, 8191, 40_003)
 
@@ -22,7 +22,7 @@ def _pack_lengths(device: torch.device, dtype: torch.dtype) -> None:
     for offset, length in enumerate(_LENGTHS):
         guards, values = Guards(device), torch.randn(length).to(dtype)
         out = guards.around(torch.full(((length + 7) // 8,), 0xFF, dtype=torch.uint8), offset % 3)
-        PACKBITS.select(device, dtype)[1](guards.around(values, offset % 2), out)
+        kernel_for("packbits", device, dtype)(guards.around(values, offset % 2), out)
         require(out.tolist() == packed(values), f"wrong bits at length {length}")
         guards.check()
 
@@ -44,15 +44,15 @@ def _unpack_lengths(device: torch.device, dtype: torch.dtype) -> None:
     for offset, length in enumerate(_LENGTHS):
         guards, bits = Guards(device), torch.randint(256, ((length + 7) // 8,), dtype=torch.uint8)
         out = guards.around(torch.zeros(length, dtype=dtype), offset % 2)
-        UNPACKBITS.select(device, dtype)[1](guards.around(bits, offset % 3), out)
+        kernel_for("unpackbits", device, dtype)(guards.around(bits, offset % 3), out)
         digits = "".join(f"{byte:08b}" for byte in bits.tolist())[:length]
         require(out.tolist() == [2 * int(d) - 1 for d in digits], f"wrong signs at length {length}")
         guards.check()
 
 
-PACK_CASES = {
+PACKBITS = {
     "lengths and bounds": _pack_lengths,
     "special values": _pack_special_values,
     "strided": _pack_strided,
 }
-UNPACK_CASES = {"lengths and bounds": _unpack_lengths}
+UNPACKBITS = {"lengths and bounds": _unpack_lengths}

@@ -5,20 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_accel._dispatch import Op
-
-HALF_DTYPES = (torch.bfloat16, torch.float16)
-CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
-
-
-def state_dtype(param_dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if param_dtype in HALF_DTYPES else param_dtype
+from ds_accel.contracts import Op
+from ds_accel.optim._rule import State, UpdateKernel, UpdateRule
+from ds_accel.tensors import FLOATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,39 +76,12 @@ class AdamTensors(NamedTuple):
     max_exp_avg_sqs: Sequence[Tensor] = ()
 
 
-class AdamKernel:
-    """The reference kernel, and the base of every other. Requests are (param, grad) dtypes.
+class AdamKernel(UpdateKernel):
+    """One Adam step over many tensors. `load` gives a subclass of `ds_accel.ops.AdamKernel`.
 
-    A kernel is built for one batch, and is given that batch again at each call. A batch is valid
-    and not empty: one device, one parameter dtype, one gradient dtype, real numbers, no empty
-    tensor, and for each parameter, dense tensors with the same order in memory. Between calls only
-    the gradients' addresses may change, so a kernel may keep a table of the others. It must keep
-    no reference to the tensors.
+    A batch is an `AdamTensors`. Override `update`, and `sum_squares` for speed. `AddressTable`
+    helps to take all the tensors in one launch.
     """
-
-    def __init__(self, batch: AdamTensors) -> None:
-        pass
-
-    def sum_squares(self, batch: AdamTensors) -> Tensor:
-        """The sum of the gradients' squares, as a scalar on their device; float64 if it has it."""
-        norms = [torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in batch.grads]
-        return torch.stack(norms).square().sum()
-
-    @staticmethod
-    def grad_factor(
-        squares: Tensor, max_norm: float | None, scale: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The unscaled norm, and the float32 factor that unscales and clips. Both are scalars.
-
-        The factor is NaN if the norm is not finite. Override this only to save launches.
-        """
-        norm = squares.sqrt() if scale is None else squares.sqrt() / scale
-        factor = torch.ones_like(norm)
-        if max_norm is not None:
-            factor = (max_norm / (norm + CLIP_EPSILON)).clamp_(max=1)
-        if scale is not None:
-            factor /= scale
-        return norm, factor.float().where(norm < math.inf, math.nan)
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
         """Take one step, exactly as torch.optim.Adam defines it, and add one to `steps`.
@@ -134,35 +101,31 @@ class AdamKernel:
             if config.l2:
                 grad.add_(weight, alpha=config.l2)
             step = float(batch.steps[index].add_(1))
-            first, second = batch.exp_avgs[index], batch.exp_avg_sqs[index]
-            first.mul_(config.beta1).add_(grad, alpha=1 - config.beta1)
-            second.mul_(config.beta2).addcmul_(grad, grad, value=1 - config.beta2)
+            exp_avg, exp_avg_sq = batch.exp_avgs[index], batch.exp_avg_sqs[index]
+            exp_avg.mul_(config.beta1).add_(grad, alpha=1 - config.beta1)
+            exp_avg_sq.mul_(config.beta2).addcmul_(grad, grad, value=1 - config.beta2)
             if batch.max_exp_avg_sqs:
-                peak = batch.max_exp_avg_sqs[index]
-                second = torch.maximum(peak, second, out=peak)
-            spread = second.sqrt().div_(math.sqrt(1 - config.beta2**step)).add_(config.eps)
-            weight.addcdiv_(first, spread, value=-lr / (1 - config.beta1**step))
+                max_exp_avg_sq = batch.max_exp_avg_sqs[index]
+                exp_avg_sq = torch.maximum(max_exp_avg_sq, exp_avg_sq, out=max_exp_avg_sq)
+            bias_correction2 = 1 - config.beta2**step
+            denominator = exp_avg_sq.sqrt().div_(math.sqrt(bias_correction2)).add_(config.eps)
+            weight.addcdiv_(exp_avg, denominator, value=-lr / (1 - config.beta1**step))
         self.round_into_params(batch)
-
-    @staticmethod
-    def current_weights(batch: AdamTensors) -> list[Tensor]:
-        """What to update: the masters, with any stale element mended, or else the parameters."""
-        return [
-            param
-            if master is None
-            else master.copy_(torch.where(master.to(param.dtype) == param, master, param))
-            for param, master in zip_longest(batch.params, batch.masters)
-        ]
-
-    @staticmethod
-    def round_into_params(batch: AdamTensors) -> None:
-        for param, master in zip(batch.params, batch.masters, strict=False):
-            if master is not None:
-                param.copy_(master)
 
 
 KernelFactory = Callable[[AdamTensors], AdamKernel]
-Offload = Callable[[KernelFactory, AdamTensors], AdamKernel]
-"""Builds a kernel for a batch whose state is on the host, given the host's own kernel."""
 
-ADAM: Op[KernelFactory] = Op("adam", AdamKernel, dtype_count=2)
+ADAM = Op(
+    "adam",
+    AdamKernel,
+    {},
+    dtypes=dict.fromkeys(("param_dtype", "grad_dtype"), (*FLOATS, torch.float64)),
+    checked=FLOATS,
+    cases="ds_accel.optim._adam.cases:CASES",
+)
+
+_MOMENTS = {"exp_avg": State(), "exp_avg_sq": State()}
+PLAIN_RULE = UpdateRule("Adam", ADAM, AdamTensors, _MOMENTS)
+AMSGRAD_RULE = UpdateRule(
+    "Adam", ADAM, AdamTensors, {**_MOMENTS, "max_exp_avg_sq": State(optional=True)}
+)

@@ -8,9 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ds_accel._dispatch import kernel_for
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import Cases, require, require_close
+from ds_accel.conformance import Guards, require, require_close
+from ds_accel.contracts import kernel_for
 
 _SHAPES = ((1, 1), (3, 67), (2, 1024), (9, 4099))
 # Rows, outputs and inputs: on both sides of where a kernel may change its method or its tiles
@@ -81,10 +80,8 @@ def _linear(device: torch.device, dtype: torch.dtype) -> None:
         guards.check()
 
 
-CASES: dict[str, Cases] = {
-    "layer_norm": {"widths": partial(_layer_norm, 0), "a large mean": partial(_layer_norm, 200)},
-    "add_layer_norm": {"widths": partial(_residual, True)},
-    "bias_gelu": {"widths": _gelu, "extremes": _gelu_extremes},
-    "bias_residual": {"widths": partial(_residual, False)},
-    "linear": {"shapes": _linear},
-}
+LAYER_NORM = {"widths": partial(_layer_norm, 0), "a large mean": partial(_layer_norm, 200)}
+ADD_LAYER_NORM = {"widths": partial(_residual, True)}
+BIAS_GELU = {"widths": _gelu, "extremes": _gelu_extremes}
+BIAS_RESIDUAL = {"widths": partial(_residual, False)}
+LINEAR = {"shapes": _linear}

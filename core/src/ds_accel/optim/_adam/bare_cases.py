@@ -7,28 +7,28 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import Cases, require, require_close
-from ds_accel.ops._adam_contract import AdamConfig
-from ds_accel.ops._bare_adam import BareAdamTensors, bare_adam
+from ds_accel.conformance import Guards, require, require_close
+from ds_accel.ops import AdamConfig, BareAdamTensors, bare_adam
 
 _STEP = 3
 
 
 def _start(length: int, dtype: torch.dtype, state_dtype: torch.dtype) -> list[Tensor]:
-    param, grad, first = torch.randn(3, length)
-    second = torch.rand(length) + 0.25
-    return [param.to(dtype), grad.to(dtype), first.to(state_dtype), second.to(state_dtype)]
+    param, grad, exp_avg = torch.randn(3, length)
+    exp_avg_sq = torch.rand(length) + 0.25
+    return [param.to(dtype), grad.to(dtype), exp_avg.to(state_dtype), exp_avg_sq.to(state_dtype)]
 
 
 def _torch_step(start: list[Tensor], decoupled: bool) -> list[Tensor]:
-    param, grad, first, second = (tensor.double() for tensor in start)
+    param, grad, exp_avg, exp_avg_sq = (tensor.double() for tensor in start)
     param.grad = grad * 0.5
     kind = torch.optim.AdamW if decoupled else torch.optim.Adam
     optimizer = kind([param], lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.25)
-    optimizer.state[param].update(step=torch.tensor(_STEP - 1.0), exp_avg=first, exp_avg_sq=second)
+    optimizer.state[param].update(
+        step=torch.tensor(_STEP - 1.0), exp_avg=exp_avg, exp_avg_sq=exp_avg_sq
+    )
     optimizer.step()
-    return [param, grad, first, second]
+    return [param, grad, exp_avg, exp_avg_sq]
 
 
 def _step_and_undo(decoupled: bool, device: torch.device, dtype: torch.dtype) -> None:
@@ -56,14 +56,17 @@ def _step_and_undo(decoupled: bool, device: torch.device, dtype: torch.dtype) ->
 
 
 def _undo_the_first_step(device: torch.device, dtype: torch.dtype) -> None:
-    param, grad, first, second = (t.to(device) for t in _start(515, dtype, torch.float32))
-    tensors = BareAdamTensors([param], [grad], [first.zero_()], [second.zero_()])
+    param, grad, exp_avg, exp_avg_sq = (t.to(device) for t in _start(515, dtype, torch.float32))
+    tensors = BareAdamTensors([param], [grad], [exp_avg.zero_()], [exp_avg_sq.zero_()])
     for undo in (False, True):
         bare_adam(tensors, AdamConfig(), 1, undo=undo)
-    require(((second >= 0) & (second < 1e-6)).all(), "exp_avg_sq did not return to zero from above")
+    require(
+        ((exp_avg_sq >= 0) & (exp_avg_sq < 1e-6)).all(),
+        "exp_avg_sq did not return to zero from above",
+    )
 
 
-CASES: Cases = {
+CASES = {
     "decoupled decay": partial(_step_and_undo, True),
     "L2 decay": partial(_step_and_undo, False),
     "undoing the first step": _undo_the_first_step,

@@ -6,10 +6,10 @@ import math
 
 import torch
 
-from ds_accel.conformance._bits import packed
-from ds_accel.conformance._guards import Guards
-from ds_accel.conformance._results import Cases, require, require_close
-from ds_accel.ops._signs import COMPRESS_SIGNS, average_signs, compress_signs
+from ds_accel.conformance import Guards, require, require_close
+from ds_accel.contracts import kernel_for
+from ds_accel.ops import average_signs, compress_signs
+from ds_accel.ops._bits.cases import packed
 
 _LENGTHS = (1, 7, 9, 64, 100, 140_003)
 
@@ -19,7 +19,7 @@ def _compress_lengths(device: torch.device, dtype: torch.dtype) -> None:
         guards, values, carried = Guards(device), torch.randn(length).to(dtype), torch.randn(length)
         error, scale = guards.around(carried, offset % 3), guards.around(torch.zeros(1))[0]
         bits = guards.around(torch.full(((length + 7) // 8,), 0xFF, dtype=torch.uint8))
-        kernel, count = COMPRESS_SIGNS.select(device, dtype)[1], length - offset
+        kernel, count = kernel_for("compress_signs", device, dtype), length - offset
         kernel(guards.around(values, offset), error, count, bits, scale)
         total = values.double() + carried
         exact = total.norm() / math.sqrt(count)
@@ -49,8 +49,8 @@ def _average_lengths(device: torch.device, dtype: torch.dtype) -> None:
         guards.check()
 
 
-COMPRESS_CASES: Cases = {
+COMPRESS_SIGNS = {
     "lengths and bounds": _compress_lengths,
     "special values": _compress_special_values,
 }
-AVERAGE_CASES: Cases = {"lengths and bounds": _average_lengths}
+AVERAGE_SIGNS = {"lengths and bounds": _average_lengths}

@@ -1,0 +1,189 @@
+"""Declaring an op. One declaration gives its validation, listing, pinning, checks and manual."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_accel._dispatch import Selector, kernel_for, pin, selected_kernel
+from ds_accel._operands import Arguments, DType, InPlace, Input, Operand, Output, Scalar, compiled
+from ds_accel.tensors import FLOATS
+
+__all__ = [
+    "BoundCall",
+    "InPlace",
+    "Input",
+    "Op",
+    "Output",
+    "Scalar",
+    "kernel_for",
+    "pin",
+    "selected_kernel",
+]
+
+
+@dataclass(eq=False)
+class Op:
+    """An op's contract. A plugin offers it from `ds_contracts`, and programs call it.
+
+    `reference` is the kernel in plain torch, and its docstring says what the op computes.
+    `operands` are the kernel's arguments, in order. A kernel gets contiguous, non-empty tensors on
+    one device, and returns nothing. `dtypes` names the dtypes that choose a kernel, in the order of
+    `Request.dtypes`, with what each may be. `requires` maps a condition on the sizes and scalars to
+    the message for a call that breaks it.
+
+    `cases` are `conformance.Case`s, or functions of a device and a dtype; a `module:attribute` path
+    loads them late. They run in the `checked` dtypes, by default all that the first may be.
+    A storage `format` makes this one variant of the op, which only kernels for that format serve.
+    A `tuned_reference` is fast, so using it gives no warning.
+    """
+
+    name: str
+    reference: Any
+    operands: Mapping[str, Operand]
+    _: KW_ONLY
+    cases: Mapping[str, Any] | str
+    dtypes: Mapping[str, Sequence[DType]] = field(default_factory=lambda: {"dtype": FLOATS})
+    requires: Mapping[str, str] = field(default_factory=dict)
+    checked: Sequence[Any] = ()
+    format: str | None = None
+    tuned_reference: bool = False
+
+    def __post_init__(self) -> None:
+        self.checked = self.checked or next(iter(self.dtypes.values()))
+        self._selector = Selector(self)
+        self._positional = [n for n, kind in self.operands.items() if not isinstance(kind, Output)]
+        self._outputs = [name for name in self.operands if name not in self._positional]
+        tensors = [kind for kind in self.operands.values() if not isinstance(kind, Scalar)]
+        dims = [dim.lstrip("*") for kind in tensors for dim in kind.dims]
+        self._sizes = {name for dim in dims for name in compiled(dim).co_names} - {*self.operands}
+        if self.operands:
+            self._check_declaration(tensors)
+
+    def __repr__(self) -> str:
+        return f"<Op {self._selector.label}>"
+
+    @property
+    def generation(self) -> int:
+        """It changes whenever kernels selected earlier may no longer be the right ones."""
+        return self._selector.generation
+
+    def select(self, device: torch.device, *dtypes: torch.dtype) -> tuple[str, Any]:
+        """The name and the implementation of the kernel for one of each of `dtypes`."""
+        return self._selector.select(device, dtypes)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Check the operands, run the best kernel, and return the outputs.
+
+        Outputs are given by name, if at all. So are sizes and dtypes that no operand shows.
+        """
+        if torch.compiler.is_compiling():  # raw pointers cannot be traced
+            return torch.compiler.disable(self._call)(arguments, named)
+        return self._call(arguments, named)
+
+    def bind(self, *arguments: Any, **named: Any) -> BoundCall:
+        """Check, select and pack once, for a loop that then only calls the result."""
+        return BoundCall(self, self._match(arguments, named))
+
+    def check(self, *arguments: Any, **named: Any) -> None:
+        """Raise as a call would, and change nothing."""
+        self._match(arguments, named)
+
+    def _call(self, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        call, copies = self._match(arguments, named), {}
+
+        def stage(name: str, tensor: Tensor) -> Tensor:
+            copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return copies[name].copy_(tensor)
+
+        operands = call.for_kernel(stage)
+        self._kernel_for(call)(*operands)
+        for name in copies.keys() & call.written:
+            call.values[name].copy_(copies[name])
+        torch.autograd.graph.increment_version([call.values[name] for name in call.written])
+        return self._result(call)
+
+    def _match(self, arguments: Sequence[Any], named: dict[str, Any]) -> Arguments:
+        if not self.operands:
+            raise TypeError(f"{self.name} declares no operands; its package has the way to call it")
+        values = dict(zip(self._positional, arguments, strict=False))
+        if len(values) < len(arguments) or values.keys() & named.keys():
+            raise TypeError(f"{self.name} takes {', '.join(self._positional)}, once each")
+        for name, operand in self.operands.items():
+            default = (
+                None if name in self._outputs or callable(operand.default) else operand.default
+            )
+            if values.setdefault(name, named.pop(name, default)) is ...:
+                raise TypeError(f"{self.name} needs {name}")
+        for name in named.keys() - self.dtypes.keys():
+            if name not in self._sizes:
+                raise TypeError(f"{self.name} has no operand or size named {name}")
+            named[name] = Scalar(int).converted(name, named[name])
+        return Arguments(self.operands, self.dtypes, self.requires, values, named)
+
+    def _kernel_for(self, call: Arguments) -> Any:
+        empty = {name for name in call.tensors if not call.values[name].numel()}
+        if empty:
+            return (lambda *operands: None) if empty.issuperset(call.written) else self.reference
+        return self.select(call.device, *map(call.known.get, self.dtypes))[1]  # type: ignore[arg-type]
+
+    def _result(self, call: Arguments) -> Any:
+        outputs = tuple(call.values[name] for name in self._outputs)
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def _check_declaration(self, tensors: list[Input]) -> None:
+        taken = list(inspect.signature(self.reference).parameters)
+        if taken != list(self.operands):
+            raise TypeError(f"{self.name}'s reference takes {taken}, not {list(self.operands)}")
+        if all(type(kind) is Input for kind in tensors):
+            raise TypeError(f"{self.name} writes nothing: declare an Output or an InPlace operand")
+        if not any(type(kind) is not Output and kind.default is ... for kind in tensors):
+            raise TypeError(f"{self.name} needs a tensor that every call gives, to show the device")
+        for kind in tensors:
+            for name in kind.dtype if isinstance(kind.dtype, tuple) else [kind.dtype]:
+                if not isinstance(name, torch.dtype) and name not in self.dtypes:
+                    raise TypeError(f"{self.name} has no dtype named {name!r}")
+
+
+class BoundCall:
+    """An op with its operands. Change their values in place, and call it again.
+
+    A kernel that has a `bind` method is given the operands once, and returns what to call.
+    """
+
+    def __init__(self, op: Op, call: Arguments) -> None:
+        def refuse(name: str, tensor: Tensor) -> Tensor:
+            raise ValueError(f"{name} must be contiguous to be bound, since a copy would go stale")
+
+        self._op, self._call, self._operands = op, call, call.for_kernel(refuse)
+        self._tensors = [call.values[name] for name in call.tensors]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._written = [call.values[name] for name in call.written]
+        self.result = op._result(call)
+        self._pack()
+
+    def __call__(self) -> Any:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            places = zip(self._call.tensors, self._tensors, self._addresses, strict=True)
+            moved = next(name for name, tensor, address in places if tensor.data_ptr() != address)
+            raise ValueError(f"{moved} has been freed or given other memory; bind it again")
+        if self._generation != self._op._selector.generation:
+            self._pack()
+        self._run()
+        torch.autograd.graph.increment_version(self._written)
+        return self.result
+
+    def __reduce__(self) -> str:
+        raise TypeError("a bound call holds addresses, so it cannot be copied; bind the op again")
+
+    def _pack(self) -> None:
+        kernel = self._op._kernel_for(self._call)
+        pack = getattr(kernel, "bind", functools.partial(functools.partial, kernel))
+        self._run: Callable[[], object] = pack(*self._operands)
+        self._generation = self._op.generation
