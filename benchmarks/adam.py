@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import random
 import subprocess
 import sys
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from ds_accel.optim import FusedAdamW
 from harness import prepare_deepspeed, race, ratio_to_best_peer
 
 SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
-WORKLOADS = {  # sizes, dtype, target, calls in one timing
-    "A": ([2**26], torch.float32, 0.97, 1),
-    "B": ([2**26], torch.bfloat16, 1.8, 1),
-    "C": ([4096] * 512, torch.float32, 2.0, 10),
+WORKLOADS = {  # sizes, dtype, target
+    "A": ([2**26], torch.float32, 0.97),
+    "B": ([2**26], torch.bfloat16, 1.8),
+    "C": ([4096] * 512, torch.float32, 2.0),
 }
 FIRST_USE = """
 import time, torch
@@ -71,6 +72,31 @@ def torch_fused(params: list[torch.Tensor], **settings: Any) -> torch.optim.Opti
     return torch.optim.AdamW(params, fused=True, **settings)
 
 
+def stand_in_for_a_pass() -> Callable[[], object]:
+    """Between steps, training fills the caches with other data, and runs other code."""
+    layer, batch = torch.nn.Linear(256, 256), torch.randn(2**15, 256)
+    return lambda: layer(batch).tanh().sum().backward()
+
+
+def race_sparse_use(rounds: int) -> dict[str, float]:
+    """Other tensors have gradients in each step, as in a mixture of experts."""
+    optimizers = {
+        name: make(parameters([8] * 2000, torch.float32), **SETTINGS)
+        for name, make in {"ds-accel": FusedAdamW, "torch fused": torch_fused}.items()
+    }
+    for optimizer in optimizers.values():
+        optimizer.step()
+
+    def choose_gradients() -> None:
+        for optimizer in optimizers.values():
+            optimizer.zero_grad()
+            for param in random.sample(optimizer.param_groups[0]["params"], 40):
+                param.grad = torch.ones(8)
+
+    steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+    return race(steps, rounds, settle=choose_gradients)
+
+
 def report(name: str, times: dict[str, float], target: float | None) -> None:
     cells = "  ".join(f"{who} {seconds * 1e3:.3f} ms" for who, seconds in times.items())
     goal = f" (target {target}x)" if target else ""
@@ -91,14 +117,16 @@ def main() -> None:
         f"{ds_accel.get_accelerator('cpu').device_description()}, {options.threads} threads, "
         f"torch {torch.__version__}, {ops.selected_kernel('adam', 'cpu', torch.float32)}"
     )
+    other_work = stand_in_for_a_pass()
     for name in options.workloads:
-        sizes, dtype, target, calls = WORKLOADS[name]
+        sizes, dtype, target = WORKLOADS[name]
         contenders = {
             "ds-accel": our_step(parameters(sizes, dtype)),
             "torch fused": peer_step(torch_fused, parameters(sizes, dtype)),
             "DeepSpeedCPUAdam": peer_step(DeepSpeedCPUAdam, parameters(sizes, dtype)),
         }
-        report(name, race(contenders, options.rounds, calls), target)
+        report(name, race(contenders, options.rounds, settle=other_work), target)
+    report("2% of 2,000 small tensors have gradients", race_sparse_use(options.rounds), None)
     first_use = float(subprocess.check_output([sys.executable, "-c", FIRST_USE]))
     print(f"first use: {first_use:.2f} s beyond `import torch` (target under 1 s)")
 

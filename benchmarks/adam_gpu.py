@@ -30,7 +30,7 @@ def main() -> None:
     print(f"{accelerator.device_description()}, torch {torch.__version__}, {kernel}")
     timed = partial(race, rounds=options.rounds, calls=CALLS, finish=accelerator.synchronize)
 
-    for name, (sizes, dtype, _, _) in WORKLOADS.items():
+    for name, (sizes, dtype, _) in WORKLOADS.items():
         contenders = {
             "ds-accel": our_step(parameters(sizes, dtype, device)),
             "torch fused": peer_step(torch_fused, parameters(sizes, dtype, device)),

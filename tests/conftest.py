@@ -58,3 +58,9 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def unpackaged(monkeypatch):
+    """Leaves out the conformance checks that start a new process."""
+    monkeypatch.setattr("ds_accel.conformance._packaging._run", lambda *arguments: None)

@@ -51,11 +51,12 @@ def run(command: list[str]) -> str:
 
 def build_library(compiler: list[str], output: Path) -> None:
     machine = run([*compiler, "-dumpmachine"]).split("-")[0]
-    # Only kernels.c gets instruction-set flags; the dispatcher must run on any processor.
-    units = {path.stem: [str(path)] for path in SOURCES.glob("*.c") if path.stem != "kernels"}
+    # Only the kernels get instruction-set flags; the rest must run on any processor.
+    units = {path.stem: [str(path)] for path in SOURCES.glob("*.c")}
     for variant, flags in VARIANTS.get(machine, {"baseline": []}).items():
         defines = [f"-DDS_VARIANT={variant}", f"-DDS_ISA_{variant.upper()}"]
-        units[variant] = [*flags, *defines, str(SOURCES / "kernels.c")]
+        for path in SOURCES.glob("kernels/*.c"):
+            units[f"{path.stem}-{variant}"] = [*flags, *defines, str(path)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = {name: f"{scratch}/{name}.o" for name in sorted(units)}
         jobs = [[*compiler, *FLAGS, "-c", *units[name], "-o", o] for name, o in objects.items()]

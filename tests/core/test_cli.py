@@ -137,3 +137,12 @@ def test_buffered_output_to_a_closed_pipe_gives_141():
     )
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_ops_is_brief_unless_asked_but_never_hides_a_broken_kernel(hostile, capsys):
+    assert main(["ops"]) == 0
+    brief = capsys.readouterr().out
+    assert "lost is broken" in brief and "outranked" not in brief and "warp" not in brief
+    assert main(["ops", "--all"]) == 0
+    full = capsys.readouterr().out
+    assert "outranked" in full and "warp" in full

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from ds_accel import ConfigurationError, conformance
+from ds_accel import ConfigurationError, conformance, get_accelerator
 from ds_accel._cli import main
 from ds_accel.conformance import _accelerator
 from ds_accel.conformance._results import ContractError
@@ -77,3 +77,71 @@ def test_the_frozen_v1_plugin_still_loads_and_conforms(site):
     results = conformance.assert_conforms("frozen_v1_plugin").results
     assert {(r.status, r.detail) for r in results} == {("passed", ""), ("declined", "no fp16")}
     assert main(["frozen", "a", "b", "c"]) == 3
+
+
+WRAPPER = """
+    class Wrapped:
+        def __init__(self, inner):
+            self.inner = inner
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+        {}
+    @hookimpl(wrapper=True)
+    def {}():
+        return Wrapped((yield))
+"""
+
+
+def failures(plugin):
+    return {(r.subject, r.check) for r in conformance.check(plugin).results if r.status == "failed"}
+
+
+@pytest.mark.parametrize(
+    ("hook", "fault", "check"),
+    [
+        (
+            "ds_timer",
+            "def seconds(self, *marks): return 1000 * self.inner.seconds(*marks)",
+            "timers",
+        ),
+        ("ds_backpressure", "def wait(self, mark): pass", "throttle"),
+    ],
+)
+def test_a_faulty_wrapper_is_blamed_and_nobody_else_is(site, unpackaged, hook, fault, check):
+    site.device("card")
+    site.install("bad", WRAPPER.format(fault, hook))
+    site.install("good", WRAPPER.format("", hook))
+    assert failures("bad") == {("wrapper on card", check), ("wrapper on cpu", check)}
+    conformance.assert_conforms("card"), conformance.assert_conforms("good")
+
+
+def test_a_wrapper_is_not_blamed_for_the_device_beneath_it(site, unpackaged):
+    install_fixture(site, "wrong_kernels")
+    site.install("good", WRAPPER.format("", "ds_timer"))
+    results = {result.subject: result for result in conformance.assert_conforms("good").results}
+    assert results["wrapper on careless"].status == "not run"
+    assert "plugin 'wrong_kernels' alone fails" in results["wrapper on careless"].detail
+
+
+def example(page):
+    return (ROOT / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
+
+
+def test_the_manuals_timer_and_throttle(site, unpackaged, monkeypatch):
+    monkeypatch.setenv("ACME_CARDS", "0")
+    device = (ROOT / "examples/new_device/ds_accel_acme.py").read_text()
+    site.install("acme", device + example("vendors.md"))
+    subjects = {result.subject for result in conformance.assert_conforms("acme").results}
+    assert subjects >= {"device acme", "wrapper on acme", "wrapper on cpu"}
+    module = __import__("test_acme")
+    assert module.MeasuredWaits.seconds > 0
+    for name, has_it in [("acme", True), ("cpu", False)]:
+        assert isinstance(get_accelerator(name).timer()._strategy, module.CounterTimer) == has_it
+
+
+@pytest.mark.parametrize(("page", "op"), [("ops.md", "rms_norm"), ("update-rules.md", "sgd")])
+def test_the_manuals_ops(site, unpackaged, page, op):
+    offer = f"@hookimpl\ndef ds_contracts(): return [OpOffer(name={op!r}, load=lambda: {op})]"
+    site.install("manual", example(page) + offer)
+    results = conformance.assert_conforms("manual").results
+    assert [result.status for result in results if "reference" in result.subject] == ["passed"] * 3

@@ -4,20 +4,17 @@ import itertools
 import platform
 from importlib import import_module
 
-import numpy as np
 import pytest
 import torch
 
-from ds_accel._dispatch import OPS as ALL_OPS
-from ds_accel.conformance._runner import _CASES
-from ds_accel.ops import AdamConfig
+from ds_accel.conformance import cases_of
 from ds_cpu import _library
-from ds_cpu._adam import Batch, pack_config
-from ds_cpu._native import DTYPE_CODES
-from ds_cpu_plugin import _OP_MODULES
+from ds_cpu._native import DTYPE_CODES, Kernel
+from ds_cpu_plugin import _KERNELS
 from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads
 from support.collectives import OPS, inputs, reduced
 from support.emulation import Emulated
+from support.plugins import built_in_ops
 from support.processes import require_programs
 
 
@@ -34,17 +31,17 @@ def check_adam(machine, variant, dtype):
     keys = list(twins.ours.state[twins.params[0]])
     for key in keys:
         columns[f"{key}s"] = [machine.place(twins.ours.state[p][key]) for p in twins.params]
-    batch = Batch(
-        count=len(sizes),
-        starts=machine.address(machine.place(torch.tensor([0, *itertools.accumulate(sizes)]))),
-        param_dtype=DTYPE_CODES[dtype],
-        grad_dtype=DTYPE_CODES[dtype],
+    batch = {
+        "count": len(sizes),
+        "starts": machine.place(torch.tensor([0, *itertools.accumulate(sizes)])),
+        **dict.fromkeys(("param_dtype", "grad_dtype"), DTYPE_CODES[dtype]),
+        "masters": None,
         **{name: machine.table(column) for name, column in columns.items()},
-    )
-    batch, squares = machine.place(batch), machine.place(torch.zeros(1, dtype=torch.float64))
-    config = machine.place(pack_config(AdamConfig(**settings), 1.0))
-    machine.call(variant, "ds_adam_sum_squares", batch, squares, 1)
-    machine.call(variant, "ds_adam_update", batch, config, 1)
+    }
+    squares = machine.place(torch.zeros(1, dtype=torch.float64))
+    config = {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "l2": 0.1, "decay": 0}
+    machine.enter(variant, "adam_sum_squares", result=squares, **batch)
+    machine.enter(variant, "adam_update", grad_factor=1, **config, **batch)
 
     twins.step()
     twins.check()  # so the bits compared below are also right by float64
@@ -69,7 +66,7 @@ def test_adam_on_arm(arm, variant, dtype):
 def test_older_processors_get_only_what_they_can_run(tmp_path, processor, best, refused):
     require_programs("qemu-x86_64")
     machine = Emulated(tmp_path, "cc", ["qemu-x86_64", "-cpu", processor], _library.PATH)
-    assert machine.call(refused, "ds_abi", check=False) == 3
+    assert machine.call(refused, "reduce", check=False) == 3
     check_adam(machine, best, torch.float16)
 
 
@@ -84,21 +81,15 @@ def test_reductions_on_arm(arm, dtype, size):
         assert_identical(output, reduced(rows, op))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_bits_on_arm(arm, dtype):
-    values = arm.place(torch.cat([torch.tensor([-0.0, torch.nan]), torch.randn(1001)]).to(dtype))
-    bits, signs = arm.place(torch.zeros(126, dtype=torch.uint8)), arm.place(values * 0)
-    for packing, floats in [(1, values), (0, signs)]:
-        arm.call("neon", "ds_bits", packing, floats, bits, DTYPE_CODES[dtype], len(values), 1)
-    assert bits.tolist() == np.packbits(values.float().numpy() >= 0).tolist()
-    assert_identical(signs, (values >= 0).to(dtype) * 2 - 1)
+MODULES = {op: module for module, ops in _KERNELS.items() for op in ops if op != "adam"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", sorted(set(_OP_MODULES) - {"adam", "packbits", "unpackbits"}))
+@pytest.mark.parametrize("op", MODULES)
 def test_the_other_kernels_conform_on_arm(arm, monkeypatch, op, dtype):
-    kernel = arm.kernel(import_module(f"ds_cpu.{_OP_MODULES[op]}"), op, "neon")
-    monkeypatch.setattr(ALL_OPS[op], "select", lambda *request: ("cpu-neon", kernel))
-    for case in _CASES[op].values():
+    binding = getattr(import_module(f"ds_cpu._kernels.{MODULES[op]}"), op)
+    kernel, declared = Kernel(binding, arm.native("neon")), built_in_ops()[op]
+    monkeypatch.setattr(declared, "select", lambda *request: ("cpu-neon", kernel))
+    for case in cases_of(declared).values():
         case(torch.device("cpu"), dtype)
     assert arm.used.any()

@@ -11,11 +11,7 @@ SOURCES = ROOT / "plugins/ds_cpu/csrc"
 
 def build(folder, protocol):
     (folder / "shm.c").write_text(protocol)
-    (folder / "variant.c").write_text(
-        '#include "kernels.c"\n'
-        "const ds_kernels *ds_variant(const char *name) { return &ds_kernels_baseline; }"
-    )
-    files = [folder / "shm.c", folder / "variant.c", ROOT / "tests/fixtures/shm_threads.c"]
+    files = [folder / "shm.c", SOURCES / "kernels/reduce.c", ROOT / "tests/fixtures/shm_threads.c"]
     flags = [
         "-O1",
         "-g",

@@ -122,13 +122,16 @@ def test_each_vendor_plugin_installs_with_the_core_alone_and_says_why_it_is_abse
 def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
     examples = ROOT / "examples"
     assert len((examples / "new_device/ds_accel_acme.py").read_text().splitlines()) < 40
+    files = [path for path in (examples / "new_op").iterdir() if path.is_file()]
+    assert sum(len(path.read_text().splitlines()) for path in files) < 60
     environment = Environment(tmp_path)
-    environment.install(*dist.glob("*.whl"), examples / "new_device", examples / "kernel_only")
+    environment.install(*dist.glob("*.whl"), *(path.parent for path in examples.glob("*/*.toml")))
     monkeypatch.setenv("ACME_CARDS", "0")
-    for plugin in ("acme", "numpy_bits"):
+    for plugin in ("acme", "numpy_bits", "soft_cap"):
         assert "No problems" in environment.run("ds-accel", "check", "--plugin", plugin).stdout
     report = json.loads(environment.run("ds-accel", *TRAIN, "--device", "acme").stdout)
     assert report["device"].startswith("acme")
     rows = json.loads(environment.run("ds-accel", "ops", "--json").stdout)["ops"]
     winners = [row["selected"] for row in rows if (row["op"], row["device"]) == ("packbits", "cpu")]
     assert winners == ["numpy", *[f"cpu-{best_variant()}"] * 2]
+    assert [row["selected"] for row in rows if row["op"] == "soft_cap"] == ["numpy"] * 3

@@ -1,11 +1,11 @@
 """Running the native library on another processor, through qemu-user."""
 
 import importlib.util
-from array import array
+from types import SimpleNamespace
 
-import pytest
 import torch
 
+from ds_cpu._structures import structure, text
 from support.processes import ROOT, run
 
 BASE = 0x2000000000  # where call_library.c maps the arena
@@ -26,7 +26,6 @@ class Emulated:
         run(
             [
                 compiler,
-                f"-I{ROOT}/plugins/ds_cpu/csrc",
                 ROOT / "tests/fixtures/call_library.c",
                 "-ldl",
                 "-o",
@@ -55,7 +54,7 @@ class Emulated:
         return placed.data_ptr() - self.arena.data_ptr() + BASE
 
     def table(self, placed):
-        return self.address(self.place(torch.tensor([self.address(t) for t in placed])))
+        return self.place(torch.tensor([self.address(t) for t in placed]))
 
     def call(self, variant, function, *arguments, check=True):
         numbers = [self.address(a) if isinstance(a, torch.Tensor) else a for a in arguments]
@@ -63,34 +62,28 @@ class Emulated:
         assert (self.arena[~self.used] == GUARD).all(), "the kernel wrote outside its buffers"
         return status
 
-    def kernel(self, module, op, variant):
-        """The plugin's own Python for `op`, with its native call made under the emulator."""
+    def enter(self, variant, name, **values):
+        """Call an entry point. Its pointers are tensors that have been placed."""
+        for key, value in values.items():
+            if isinstance(value, torch.Tensor):
+                values[key] = SimpleNamespace(data_ptr=self.address(value).__int__)
+        self.call(variant, name, self.place(structure(text(f"ds_{name}_takes")).pack(values)), 1)
 
-        def native(name, count):
-            def call(_, *arguments):
-                arguments = [self._moved(name, a) if isinstance(a, bytes) else a for a in arguments]
-                self.call(variant, name, *arguments)
+    def native(self, variant):
+        """Takes the place of the plugin's `Native`, and makes its calls under the emulator."""
+        machine = self
 
-            return call
+        class Native:
+            def __getattr__(self, name):
+                if name == "variant":
+                    return variant
+                return lambda **values: lambda: machine._enter_with_copies(variant, name, values)
 
-        def run(*arguments):
-            self.clear()
-            placed = [self.place(a) if isinstance(a, torch.Tensor) else a for a in arguments]
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(module, "function", native)
-                getattr(module, op)("emulated")(*placed)
-            for ours, theirs in zip(arguments, placed, strict=True):
-                if isinstance(ours, torch.Tensor):
-                    ours.copy_(theirs)
+        return Native()
 
-        return run
-
-    def _moved(self, name, structure):
-        """A packed structure whose pointers are where the emulator has the arena."""
-        start, fields = self.arena.data_ptr(), array("q", structure)
-        if name == "ds_linear":  # its scratch
-            fields[3] = self.place(
-                torch.empty(min(128, fields[5] + -fields[5] % 32) * fields[7])
-            ).data_ptr()
-        moved = [f - start + BASE if 0 <= f - start < len(self.arena) else f for f in fields]
-        return self.place(array("q", moved))
+    def _enter_with_copies(self, variant, name, values):
+        self.clear()
+        placed = {key: self.place(v) for key, v in values.items() if isinstance(v, torch.Tensor)}
+        self.enter(variant, name, **values | placed)
+        for key, tensor in placed.items():
+            values[key].copy_(tensor)

@@ -36,17 +36,18 @@ def import_deepspeed(rank):
 
 def count_native_calls():
     """A counter of calls to the library's Adam functions, and of shared-memory exchanges."""
-    from ds_cpu import _adam, _library
+    from ds_cpu import _library, _native
 
-    calls, function, start = collections.Counter(), _adam.function, _library.library().ds_shm_start
+    calls, library = collections.Counter(), _library.library()
+    function, start = _native._function, library.ds_shm_start
 
-    def counted_function(name, count):
-        calls[name] += 1
-        return function(name, count)
+    def counted(name, call):
+        def run(*arguments):
+            calls[name] += 1
+            return call(*arguments)
 
-    def counted_start(call):
-        calls["shared memory"] += 1
-        return start(call)
+        return run
 
-    _adam.function, _library.library().ds_shm_start = counted_function, counted_start
+    _native._function = lambda name, variant: counted(f"ds_{name}", function(name, variant))
+    library.ds_shm_start = counted("shared memory", start)
     return calls

@@ -72,11 +72,14 @@ def properties(rank):
     assert all(error.isfinite().all() for error in errors)
 
     values, (worker, server) = torch.ones(16), backend.error_buffers(torch.empty(16))
+    spread = torch.ones(32)
     for arguments, message in [
         ((values, worker[:15], server), "worker_error must be 16"),
         ((values, worker, server.double()), "server_error must be float32"),
         ((values, worker, worker), "share memory"),
         ((values[:1].expand(16), worker, server), "share memory"),
+        ((torch.ones(9).unfold(0, 2, 1), worker, server), "share memory"),
+        ((spread[::2], spread[16:], server), "the tensor and worker_error share memory"),
         ((values.long(), worker, server), "torch.int64"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -51,7 +51,7 @@ def weights_of(optimizer, params):
     return torch.cat([optimizer.state[p].get("master", p).detach().flatten() for p in params])
 
 
-def beside_the_simulation(rank):
+def beside_the_simulation(rank, changes):
     size = dist.get_world_size()
     for name, settings in SETTINGS.items():
         for dtype in (torch.float32, torch.bfloat16):
@@ -63,6 +63,9 @@ def beside_the_simulation(rank):
             )
             for step in range(STEPS):
                 lr = optimizer.param_groups[0]["lr"] = 0.05 / (1 + step % 3)
+                if step in changes:
+                    simulation.b2, simulation.eps = changes[step]
+                    optimizer.param_groups[0].update(betas=(0.8, simulation.b2), eps=simulation.eps)
                 set_grads(params, gradients(step, size)[rank])
                 optimizer.step()
                 simulation.step(gradients(step, size).double().numpy(), lr)
@@ -75,7 +78,8 @@ def beside_the_simulation(rank):
 
 
 def simulate(rank):
-    return list(beside_the_simulation(rank))
+    changes = {2: (0.9, 1e-4), 7: (0.99, 1e-4), 8: (0.99, 1e-2)}  # of beta2 and eps
+    return [*beside_the_simulation(rank, {}), *beside_the_simulation(rank, changes)]
 
 
 @pytest.mark.parametrize(("size", "backend"), [(2, "gloo"), (3, "ds_shm")])

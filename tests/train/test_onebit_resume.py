@@ -1,6 +1,7 @@
 """Resuming the 1-bit optimizers, from state dicts and from checkpoints."""
 
 import io
+import itertools
 import json
 import warnings
 
@@ -141,3 +142,28 @@ def go_on_from_the_frozen_checkpoint(rank):
 
 def test_a_checkpoint_of_format_1_still_resumes():
     assert all(run_ranks(go_on_from_the_frozen_checkpoint, 2))
+
+
+def under_a_schedule(model, optimizer, steps):
+    """As with a scheduler, the settings change between a step and the save that follows it."""
+    for step in steps:
+        train(model, optimizer, [step])
+        optimizer.param_groups[0].update(betas=(0.9, 0.99 - step / 50), eps=10.0 ** -(4 + step % 3))
+    optimizer.synchronize()
+    return parameters_to_vector(model.parameters()).tolist()
+
+
+def with_changing_settings(rank, folder):
+    results = []
+    for name, stop in itertools.product(SETTINGS, (2, 8)):
+        under_a_schedule(*(first := start(name, torch.float32)), range(stop))
+        ds_train.save_checkpoint(folder, *first)
+        ds_train.load_checkpoint(folder, *(second := start(name, torch.float32, seed=1)))
+        results.append(under_a_schedule(*first, range(stop, 16)))
+        assert under_a_schedule(*second, range(stop, 16)) == results[-1], (name, stop)
+    return results
+
+
+def test_changing_betas_and_eps_keeps_ranks_equal_and_resumes_exact(tmp_path):
+    first, second = run_ranks(with_changing_settings, 2, tmp_path)
+    assert first == second

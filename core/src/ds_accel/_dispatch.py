@@ -227,6 +227,8 @@ def selected_kernel(
     return _select(op, torch.device(device), dtype, format)[0]
 
 
-def _select(op: str, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
+def _select(
+    op: str, device: torch.device, dtype: torch.dtype, format: str | None
+) -> tuple[str, Any]:
     found = op_named(op, format)
     return found.select(device, *found._selector.dtypes_with(dtype))

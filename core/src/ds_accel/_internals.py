@@ -64,6 +64,14 @@ def local_shard(tensor: Any) -> Any:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def add_one(tensors: Sequence[Tensor]) -> None:
+    if hasattr(torch, "_foreach_add_"):
+        torch._foreach_add_(list(tensors), 1)
+    else:
+        for tensor in tensors:
+            tensor.add_(1)
+
+
 class _PublicWorld:
     _default_pg = property(lambda _: dist.group.WORLD)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,15 @@ from torch.distributed import ProcessGroup, ReduceOp
 from ds_accel._internals import default_group
 from ds_accel._selection import get_accelerator
 
-__all__ = ["ReduceOp", "ensure_process_group", "inference_all_reduce", "init_process_group"]
+__all__ = [
+    "ReduceOp",
+    "broadcast",
+    "ensure_process_group",
+    "extremes",
+    "inference_all_reduce",
+    "init_process_group",
+    "require_agreement",
+]
 
 
 def init_process_group(backend: str | None = None, **options: Any) -> None:
@@ -70,3 +79,40 @@ def inference_all_reduce(
             tensor.copy_(staged)
     if eager:
         torch.autograd.graph.increment_version(tensor)
+
+
+def broadcast(tensor: torch.Tensor, source: int = 0, group: ProcessGroup | None = None) -> None:
+    """Take the values of the group's rank `source`, in any dtype and layout.
+
+    The tensor gets no new version, since a backward pass may be pending.
+    """
+    mode: Any = torch.inference_mode if tensor.is_inference() else torch.no_grad
+    with mode():
+        data = tensor.data
+        contiguous = data.contiguous()
+        dist.broadcast(contiguous.view(-1).view(torch.uint8), group=group, group_src=source)
+        if contiguous is not data:
+            data.copy_(contiguous)
+
+
+def require_agreement(facts: Sequence[str], group: ProcessGroup | None = None) -> None:
+    """Raise ValueError on every rank, naming the first difference, unless all state these facts."""
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, [*facts, "nothing more"], group)
+    for rank, theirs in enumerate(everyone):
+        for first, other in zip(everyone[0], theirs, strict=False):
+            if first != other:
+                raise ValueError(f"ranks disagree: rank 0 has {first}, but rank {rank} has {other}")
+
+
+def extremes(
+    numbers: torch.Tensor, group: ProcessGroup | None = None
+) -> tuple[list[int], list[int]]:
+    """The lowest and the highest of each signed integer over the ranks. It waits for the device.
+
+    This is the cheap way to learn, in a loop, whether the ranks agree.
+    """
+    both = torch.stack([numbers, -numbers])
+    inference_all_reduce(both, ReduceOp.MAX, group)
+    highest, negated = both.tolist()
+    return [-number for number in negated], highest

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ds_accel._internals import add_one as add_one
 from ds_accel._internals import is_zerotensor
 from ds_accel._internals import layout_guard as layout_guard
 from ds_accel._internals import local_shard as local_shard

@@ -1,9 +1,7 @@
-/* Chooses among the variants. Built without their flags, so it runs on any processor. */
+/* Says which variants can run here. Built without their flags, so it runs on any processor. */
 #include <string.h>
 
 #include "ds_cpu.h"
-
-extern const ds_kernels ds_kernels_baseline, ds_kernels_avx2, ds_kernels_avx512, ds_kernels_neon;
 
 DS_EXPORT int64_t ds_abi(void) { return DS_ABI; }
 
@@ -22,14 +20,12 @@ static int has_avx512(void) {
 }
 #endif
 
-/* The named variant, or null if this processor cannot run it. */
-DS_EXPORT const ds_kernels *ds_variant(const char *name) {
-    if (!strcmp(name, "baseline")) return &ds_kernels_baseline;
+DS_EXPORT int ds_can_run(const char *variant) {
 #if defined(__x86_64__)
-    if (!strcmp(name, "avx2") && has_avx2()) return &ds_kernels_avx2;
-    if (!strcmp(name, "avx512") && has_avx512()) return &ds_kernels_avx512;
+    if (!strcmp(variant, "avx2")) return has_avx2();
+    if (!strcmp(variant, "avx512")) return has_avx512();
 #elif defined(__aarch64__)
-    if (!strcmp(name, "neon")) return &ds_kernels_neon; /* every 64-bit Arm has it */
+    if (!strcmp(variant, "neon")) return 1; /* every 64-bit Arm has it */
 #endif
-    return NULL;
+    return !strcmp(variant, "baseline");
 }

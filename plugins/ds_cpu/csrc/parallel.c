@@ -31,7 +31,7 @@ static void set_float_mode(uint64_t mode) { (void)mode; }
 
 typedef struct {
     ds_work *work;
-    void *context;
+    const void *context;
     int64_t count;
     uint64_t mode;
 } team_job;
@@ -45,7 +45,7 @@ static void run_share(void *data) {
     set_float_mode(own_mode);
 }
 
-void ds_parallel(ds_work *work, void *context, int64_t count, int64_t threads) {
+void ds_parallel(ds_work *work, const void *context, int64_t count, int64_t threads) {
     if (threads < 2 || count < 2 || !run_team) {
         work(context, 0, count);
         return;

@@ -1,4 +1,4 @@
-/* Collectives between the ranks of one host. _shm/mailbox.py mirrors these definitions.
+/* Collectives between the ranks of one host. _shm/mailbox.py has the same enumerations.
  *
  * All ranks move through numbered steps together. In each, a rank fills a slot, posts a notice,
  * waits for everyone's notice, and reads their slots. Posting releases and seeing a post acquires,
@@ -32,9 +32,7 @@ enum { DS_HEADER_BYTES = 4096 };
 /* What ranks must agree on. The code has the kind in byte 0, the dtype in 1, the op in 2, and the
  * root from byte 4. The count is in bytes: of the longest piece that one rank gives another. The
  * digest stands for any further sizes. In an all-to-all each rank has a count of its own. */
-typedef struct {
-    int64_t code, count, digest;
-} ds_terms;
+DS_STRUCT(ds_terms, int64_t code, count, digest;);
 
 typedef struct {
     _Alignas(128) _Atomic uint32_t step; /* the last step posted through this notice */
@@ -55,7 +53,7 @@ typedef struct {
 typedef struct ds_shm ds_shm;
 
 /* One collective. It must stay in place until it has ended, or its group is closed. */
-typedef struct {
+DS_STRUCT(ds_call,
     ds_shm *group;
     char *source, *target; /* null on a rank that has none; an all-reduce has only a target */
     /* Where a side has a piece for each rank: these, or if null, equal pieces end to end. */
@@ -65,10 +63,10 @@ typedef struct {
     int64_t peer; /* after a mismatch: who disagrees (-1 if the balance is off), and how */
     ds_terms theirs;
     int64_t patience_ns; /* how long ds_shm_start may wait for a late peer */
-} ds_call;
+);
 
-struct ds_shm {
-    const ds_kernels *kernels;
+DS_STRUCT(ds_shm,
+    ds_reduce *reduce;
     char *const *segments;
     int64_t rank, size, slot_bytes;
     int64_t spin_ns, yield_ns; /* how long to spin, then to yield, before giving up or sleeping */
@@ -77,7 +75,7 @@ struct ds_shm {
     /* The call in progress, kept here so that waiting can return to Python and resume. */
     ds_call *active;
     int64_t total, done, gathering, posted;
-};
+);
 
 /* Returns DS_WAITING when a peer is later than the call's patience. */
 int ds_shm_start(ds_call *);

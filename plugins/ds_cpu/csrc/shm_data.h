@@ -110,8 +110,8 @@ static void reduce_slots(const ds_call *c) {
     if (!out.length) return;
     const void *sources[g->size]; /* in rank order on every rank, so all get the same bits */
     for (int64_t rank = 0; rank < g->size; rank++) sources[rank] = arrived_from(c, rank);
-    g->kernels->reduce(out.at, sources, g->size, dtype_of(c), op_of(c),
-                       out.length / ds_width(dtype_of(c)));
+    g->reduce(out.at, sources, g->size, dtype_of(c), op_of(c),
+                       out.length / ds_element_size(dtype_of(c)));
 }
 
 static void read_slots(const ds_call *c) {

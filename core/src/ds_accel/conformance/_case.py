@@ -38,12 +38,12 @@ class Case:
         tensors = {name: op.operands[name] for name, v in start.items() if isinstance(v, Tensor)}
         exact = {**start, **{name: _widened(start[name], kind) for name, kind in tensors.items()}}
         op.reference(*exact.values())
-        for call in (op, lambda **operands: op.bind(**operands)()):
+        for is_bound in (False, True):
             guards = Guards(device)
             placed = dict(
                 zip(tensors, guards.shaped(*map(start.__getitem__, tensors)), strict=True)
             )
-            call(**start | placed)
+            op.bind(**start | placed)() if is_bound else op(**start | placed)
             guards.check()
             for name, ours in placed.items():
                 if type(tensors[name]) is Input:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ class Active(NamedTuple):
     params: Sequence[Tensor]
     grads: Sequence[Tensor]  # local shards, where the parameters are DTensors
     states: list[dict[str, Any]]
+
+    def rows(self) -> Iterator[tuple[int, UpdateRule, Tensor, Tensor, dict[str, Any]]]:
+        return zip(self.positions, self.rules, self.params, self.grads, self.states, strict=True)
 
 
 class Kind(NamedTuple):
@@ -149,12 +152,12 @@ class Batch:
         """Real, dense stand-ins in one order. Only the tensors that need it are copied."""
         rule, staged, copy_back = self._kind.rule, [], []
         models = [_model(rule, param) for param in columns[0]]
-        for key, column in zip(("param", None, *self._kind.keys), columns, strict=True):
+        for key, column in zip(("param", "grad", *self._kind.keys), columns, strict=True):
             if key == STEP or (key in rule.state and rule.state[key].block):
                 copies = [tensor.contiguous() for tensor in column]
             else:
                 copies = list(map(tensors.in_layout_of, models, column))
-            if key is not None:  # gradients are never written
+            if key != "grad":
                 copy_back += [(a, b) for a, b in zip(column, copies, strict=True) if a is not b]
             staged.append([torch.view_as_real(t) if t.is_complex() else t for t in copies])
         return staged, copy_back

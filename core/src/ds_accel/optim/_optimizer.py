@@ -35,6 +35,8 @@ class FusedOptimizer(Optimizer):
 
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us
     _outcome: Outcome | None
+    _spreads: dict[_sharding.Spread, torch.device]
+    _spreads_cover: int  # how many parameters
     _partition: tuple[Any, torch.device] | None = None
 
     def __init__(
@@ -184,5 +186,4 @@ class FusedOptimizer(Optimizer):
         self.max_grad_norm = max_grad_norm
         self._planner = Planner(self.offload_kernel(), "parameter {1} of group {0}")
         self._outcome = None
-        self._spreads: dict[_sharding.Spread, torch.device] = {}
-        self._spreads_cover = 0  # how many parameters
+        self._spreads, self._spreads_cover = {}, 0

@@ -83,40 +83,32 @@ class Planner:
 
     def _renew_entries(self, groups: Sequence[Active], completes: bool) -> dict[Tensor, Any]:
         """Validates the parameters that have changed, and returns their completed state."""
-        stale = [
-            (number, index)
-            for number, group in enumerate(groups)
-            for index, (position, *row) in enumerate(zip(*group[1:], strict=True))
-            if (entry := self._entries.get((number, position))) is None or not entry.fits(*row)
-        ]
         fresh: dict[Tensor, Any] = {}
-        changes = []
-        for number, index in stale:
-            position, rule, param, grad, state = self._row(groups[number], index)
-            what, shard = self._label.format(number, position), local_shard(param)
-            check_parameter(rule, shard, grad, what)
-            check_placements(param)
-            if completes:
-                if param not in fresh:
-                    fresh[param] = _state.completed(rule, param, state, self.home(shard))
-                    changes.append((fresh[param], state))
-                state = groups[number].states[index] = fresh[param]
-            check_state(rule, shard, state, what, self.home(shard))
+        stale, changes = [], []
+        for number, group in enumerate(groups):
+            for index, (position, rule, param, grad, state) in enumerate(group.rows()):
+                entry = self._entries.get((number, position))
+                if entry is not None and entry.fits(rule, param, grad, state):
+                    continue
+                what, shard = self._label.format(number, position), local_shard(param)
+                check_parameter(rule, shard, grad, what)
+                check_placements(param)
+                if completes:
+                    if param not in fresh:
+                        fresh[param] = _state.completed(rule, param, state, self.home(shard))
+                        changes.append((fresh[param], state))
+                    state = group.states[index] = fresh[param]
+                check_state(rule, shard, state, what, self.home(shard))
+                stale.append(((number, position), (rule, param, grad, state)))
         _state.adopt(changes, self.counters)
-        for number, index in stale:
-            position, *row = self._row(groups[number], index)
-            self._entries[number, position] = Entry(*row)
+        self._entries.update({key: Entry(*row) for key, row in stale})
         return fresh
-
-    @staticmethod
-    def _row(group: Active, index: int) -> list[Any]:
-        return [column[index] for column in group[1:]]
 
     def _check_disjoint(self, groups: Sequence[Active]) -> None:
         named = [
             list(self._named(number, position, param, state))
             for number, group in enumerate(groups)
-            for position, _, param, _, state in zip(*group[1:], strict=True)
+            for position, _, param, _, state in group.rows()
         ]
         check_disjoint([each[0] for each in named], advice=_ADVICE)  # the likeliest cause
         check_disjoint(chain(*named))

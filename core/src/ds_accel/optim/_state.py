@@ -23,13 +23,11 @@ def completed(rule: UpdateRule, param: Tensor, state: Values, home: torch.device
     if MASTER not in layout:
         result.pop(MASTER, None)
     for key, kind in layout.items():
-        value = state.get(key)
+        value: Any = state.get(key)
+        wanted = kind.dtype_for(param), home
         if key not in state:
             result[key] = _new(rule, kind, param, home, param if key == MASTER else None)
-        elif _fits(value, kind, param) and (value.dtype, value.device) != (  # type: ignore[union-attr]
-            kind.dtype_for(param),
-            home,
-        ):
+        elif _fits(value, kind, param) and (value.dtype, value.device) != wanted:
             result[key] = _new(rule, kind, param, home, value)
     return result
 

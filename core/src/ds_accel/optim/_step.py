@@ -35,12 +35,16 @@ def check_scaling(max_grad_norm: object, grad_scale: object = None) -> None:
         raise ValueError(f"grad_scale must be a tensor with one element, not {grad_scale!r}")
 
 
+def _local_total(squares: Squares) -> Tensor:
+    return add_up([part for _, part in squares])
+
+
 def run_step(
     launches: Sequence[Launch],
     max_grad_norm: float | None = None,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
-    total: Callable[[Squares], Tensor] = lambda squares: add_up([part for _, part in squares]),
+    total: Callable[[Squares], Tensor] = _local_total,
 ) -> Outcome | None:
     for launch in launches:  # autograd cannot see writes through raw pointers
         torch.autograd.graph.increment_version(launch.modified)

@@ -137,7 +137,7 @@ DS_INLINE void store(void *base, int dtype, int64_t at, int64_t count, vec x) {
 
 /* Hardware prefetchers stop at each 4 KiB page; this runs on into the next. It cannot fault. */
 DS_INLINE void fetch_ahead(const void *base, int dtype, int64_t at) {
-    __builtin_prefetch((const void *)((uintptr_t)base + at * ds_width(dtype) + 1024));
+    __builtin_prefetch((const void *)((uintptr_t)base + at * ds_element_size(dtype) + 1024));
 }
 
 /* Expands `statement` once for each dtype, with `name` a constant, so that it is specialised. */

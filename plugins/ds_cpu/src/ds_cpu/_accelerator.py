@@ -43,7 +43,7 @@ class CpuAccelerator(HostAccelerator):
 
     def fast_fp32(self, enabled: bool = True) -> bool:
         on = _switch(_fast_fp32.WRAPPERS, "DS_CPU_FAST_FP32", enabled, _fast_fp32.is_needed())
-        if on and torch.backends.mkldnn.is_available():
+        if on and _fast_fp32.WRAPPERS:
             _fast_fp32.limit_caches()
         return on
 

@@ -12,22 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_cpu._internals import ATTENTION
 from ds_cpu._overrides import Kernel, Wrappers
 
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
 _OPERATORS = (
     *_PRODUCTS,
     "convolution",
     "convolution_backward",
-    _ATTENTION,
-    f"{_ATTENTION}_backward",
+    ATTENTION,
+    f"{ATTENTION}_backward",
 )
 
 
 def _widened(name: str, original: Kernel) -> Kernel:
     # Attention keeps its log-sum-exp in fp32 whatever the inputs, and may be given an fp32 mask.
-    operands = {_ATTENTION: 3, f"{_ATTENTION}_backward": 5}.get(name)
+    operands = {ATTENTION: 3, f"{ATTENTION}_backward": 5}.get(name)
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args[:operands] if isinstance(arg, Tensor)]
@@ -38,7 +38,7 @@ def _widened(name: str, original: Kernel) -> Kernel:
         result = original(keys, *map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
         if isinstance(result, Tensor):
             return result.bfloat16()
-        if name == _ATTENTION:
+        if name == ATTENTION:
             return result[0].bfloat16(), result[1]
         return tuple(None if tensor is None else tensor.bfloat16() for tensor in result)
 
@@ -54,4 +54,6 @@ def _widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
 
 
-WRAPPERS: Wrappers = {name: partial(_widened, name) for name in _OPERATORS}
+WRAPPERS: Wrappers = {
+    name: partial(_widened, name) for name in _OPERATORS if hasattr(torch.ops.aten, name)
+}

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_cpu import _internals
 from ds_cpu._overrides import Kernel, Wrappers
 
 _WORTH_SWITCHING = 2**22  # multiplications
@@ -31,7 +32,7 @@ def is_needed() -> bool:
         _amd_family() >= _ZEN_5
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
+        and bool(WRAPPERS)
     )
 
 
@@ -74,12 +75,12 @@ def _suits(left: Tensor, right: Tensor) -> bool:
         and left.numel() * right.shape[1] >= _WORTH_SWITCHING
         and min(*left.shape, *right.shape) >= _THINNEST
         and (right.is_contiguous() or right.t().is_contiguous())
-        and torch._C._get_mkldnn_enabled()
+        and _internals.mkldnn_is_enabled()
     )
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+    return _internals.mkldnn_linear(left, right.t(), bias, "none", [], "")
 
 
 def _mm(original: Kernel) -> Kernel:
@@ -99,4 +100,4 @@ def _addmm(original: Kernel) -> Kernel:
     return run
 
 
-WRAPPERS: Wrappers = {"mm": _mm, "addmm": _addmm}
+WRAPPERS: Wrappers = {"mm": _mm, "addmm": _addmm} if _internals.mkldnn_linear else {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from ds_accel import ConfigurationError, DeviceError, Probe
 from ds_cpu_plugin import VARIANTS
 
-ABI = 7
+ABI = 8
 VARIANT_VARIABLE = "DS_CPU_ISA"
 
 PATH = Path(__file__).with_name("libds_cpu.so")
@@ -26,17 +26,11 @@ def library() -> ctypes.CDLL:
         raise DeviceError(
             f"reinstall ds-accel-cpu: its library has ABI {loaded.ds_abi()}, not {ABI}"
         )
-    loaded.ds_variant.restype = ctypes.c_void_p
     return loaded
 
 
-def kernels(variant: str) -> int:
-    """The address of a variant's kernel table, or 0 if this processor cannot run it."""
-    return int(library().ds_variant(variant.encode()) or 0)
-
-
 def runnable_variants() -> list[str]:
-    return [variant for variant in VARIANTS if kernels(variant)]
+    return [variant for variant in VARIANTS if library().ds_can_run(variant.encode())]
 
 
 def forced_variant() -> str | None:
@@ -61,6 +55,6 @@ def probe_variant(variant: str) -> Probe:
     forced = forced_variant()
     if forced not in (None, variant):
         return Probe.absent(f"{VARIANT_VARIABLE}={forced} is set")
-    if not kernels(variant):
+    if variant not in runnable_variants():
         return Probe.absent(f"this processor lacks {variant}")
     return Probe.ready("native")

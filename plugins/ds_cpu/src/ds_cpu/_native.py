@@ -6,26 +6,69 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import torch
 
 from ds_accel import FallbackWarning
+from ds_cpu import _internals
 from ds_cpu._library import library
+from ds_cpu._structures import structure, text
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in ds_cpu.h
 
 
-@functools.cache
-def function(name: str, argument_count: int) -> Callable[..., None]:
-    """An exported function. Every argument is a 64-bit integer, a pointer or a packed structure."""
+Bound = Callable[[], object]
+
+
+class Native:
+    """One variant's entry points. `native.name(field=value, ...)` packs a call, and returns it."""
+
+    def __init__(self, variant: str) -> None:
+        self.variant = variant
+
+    def __getattr__(self, name: str) -> Callable[..., Bound]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        pack, function = structure(text(f"ds_{name}_takes")).pack, _function(name, self.variant)
+
+        def run(packed: bytes, kept_alive: object) -> None:
+            function(packed, torch.get_num_threads())
+
+        def bind(**values: Any) -> Bound:
+            return functools.partial(run, pack(values), values)
+
+        vars(self)[name] = bind
+        return bind
+
+
+class Kernel:
+    """`binding` takes a `Native` and the op's operands."""
+
+    def __init__(self, binding: Callable[..., Bound], native: Native) -> None:
+        self.bind = functools.partial(binding, native)
+
+    def __call__(self, *operands: Any) -> None:
+        self.bind(*operands)()
+
+
+def load(module: str, op: str, variant: str) -> Any:
+    """The module has a binding named after the op, or for an optimizer, a class."""
+    found, native = getattr(import_module(f"ds_cpu._kernels.{module}"), op), Native(variant)
     _borrow_threads()
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * argument_count)((name, library()))
+    return functools.partial(found, native) if isinstance(found, type) else Kernel(found, native)
+
+
+def _function(name: str, variant: str) -> Callable[[bytes, int], None]:
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
+    return prototype((f"ds_{name}_{variant}", library()))
 
 
 @functools.cache
 def _borrow_threads() -> None:
     # A lookup through torch's own handle finds whichever OpenMP runtime it was linked with.
-    through_torch = ctypes.CDLL(torch._C.__file__)
+    through_torch = _internals.TORCH_LIBRARY and ctypes.CDLL(_internals.TORCH_LIBRARY)
     names = ("GOMP_parallel", "omp_get_num_threads", "omp_get_thread_num")
     if all(hasattr(through_torch, name) for name in names):
         library().ds_use_openmp(*(getattr(through_torch, name) for name in names))

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from ds_cpu import _internals
+
 Kernel = Callable[..., Any]  # takes the dispatch keys, then the operator's arguments
 Wrappers = Mapping[str, Callable[[Kernel], Kernel]]
 
@@ -31,7 +33,8 @@ def switch(wrappers: Wrappers, on: bool) -> None:
         else:
             _active.remove(wrappers)
         if _library is not None:
-            _library._destroy()
+            _internals.unregister(_library)
+            _library = None
         _library = _install() if _active else None
 
 

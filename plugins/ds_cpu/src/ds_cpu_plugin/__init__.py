@@ -14,19 +14,14 @@ VARIANTS = {  # slowest first
     "aarch64": ("baseline", "neon"),
 }.get(platform.machine(), ("baseline",))
 
-_INFERENCE_OPS = (
-    *("layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"),
-    *("split_qkv", "masked_softmax", "attend", "linear"),
-)
-# Each module has a function named after the op, which gives the kernel for a variant.
-_OP_MODULES = {
-    "adam": "_adam",
-    "bare_adam": "_adam",
-    "packbits": "_bits",
-    "unpackbits": "_bits",
-    "compress_signs": "_signs",
-    "average_signs": "_signs",
-    **dict.fromkeys(_INFERENCE_OPS, "_inference"),
+# The ops that each module of ds_cpu._kernels serves
+_KERNELS = {
+    "adam": ["adam", "bare_adam"],
+    "bits": ["packbits", "unpackbits"],
+    "signs": ["compress_signs", "average_signs"],
+    "rowwise": ["layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"],
+    "attention": ["split_qkv", "masked_softmax", "attend"],
+    "linear": ["linear"],
 }
 
 
@@ -53,9 +48,10 @@ def ds_ops() -> list[KernelOffer]:
             priority=40 + rank,
             probe=partial(_call, "_library", "probe_variant", variant),
             accepts=Request.only_common_floats,
-            load=partial(_call, module, op, variant),
+            load=partial(_call, "_native", "load", module, op, variant),
         )
-        for op, module in _OP_MODULES.items()
+        for module, ops in _KERNELS.items()
+        for op in ops
         for rank, variant in enumerate(VARIANTS)
     ]
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ds_accel import Accelerator
-from ds_deepspeed import _builders
+from ds_deepspeed import _builders, _internals
 from ds_deepspeed._stock import open_stock
 
 
@@ -269,7 +269,7 @@ class Adapter:
 
     def range_push(self, msg: str, domain: Any = None, category: Any = None) -> None:
         entered = None
-        if torch.autograd._profiler_enabled():
+        if _internals.is_profiling():
             entered = self.accelerator.profiler_range(msg)
             entered.__enter__()
         elif self._stock:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_accel import distributed, get_accelerator
+from ds_deepspeed import _internals
 
 REPLACED = ["inference_all_reduce", "monitored_barrier", "new_group"]
 
@@ -52,9 +53,7 @@ class HostRouting:
         if dist.get_rank(group) < 0 or dist.get_backend(group) == "gloo":
             _stock["monitored_barrier"](self, group, timeout, wait_all_ranks)
             return
-        # torch goes by the backend's name, but the gloo beneath the group can do it.
-        gloo = group._get_backend(torch.device("cpu"))
-        gloo.monitored_barrier(timeout or gloo.options._timeout, wait_all_ranks=wait_all_ranks)
+        _internals.gloo_barrier(group, timeout, wait_all_ranks)
 
     def new_group(self: Any, ranks: Any) -> Any:
         backend = _better_backend()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ds_accel import FallbackWarning
 from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
+from ds_accel.tensors import add_one
 
 # Eager mode compiles a graph for each eps. On this grid, beta2 = 0.999 needs at most 81 of them,
 # and eps is within 2.2% of its exact value.
@@ -53,7 +54,7 @@ class HpuAdam(AdamKernel):
             alike = [index for index, other in enumerate(counts) if other == count]
             columns = grads, weights, batch.exp_avgs, batch.exp_avg_sqs
             _call_op([[column[index] for index in alike] for column in columns], config, count + 1)
-        torch._foreach_add_(list(batch.steps), 1)
+        add_one(batch.steps)
         self.round_into_params(batch)
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_accel
-from ds_infer import _parallel
+from ds_infer import _internals, _parallel
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
 from ds_infer._weights import DTYPES, check_modules, check_parameters
@@ -44,21 +44,24 @@ def accelerate(
     share = _parallel.whole(base, family)
     check_modules(base, family, share.heads, share.inner)
     check_parameters(model)
+    _internals.tables(base)
     accelerator, dtype = ds_accel.get_accelerator(), dtype or base.dtype
     if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
         raise ValueError(
             f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
         )
     if tensor_parallel:
+        _internals.check_generate(model)
         share = _parallel.plan(model, share, dtype, group)
 
     if share.size > 1:
         _parallel.shard(base, family, share)
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
         if hasattr(model, "generate"):
-            vars(model)["_get_stopping_criteria"] = _parallel.CriteriaInStep(model, share)
+            vars(model)[_internals.STOPPING_CRITERIA] = _parallel.CriteriaInStep(model, share)
     model.to(accelerator.device(), dtype).eval()
-    vars(base).update(forward=FusedForward(base, family, share), _apply=ForgetsWeights(base))
+    vars(base)["forward"] = FusedForward(base, family, share)
+    vars(base)[_internals.APPLY] = ForgetsWeights(base)
     base.forward.weights()
     for module in (model, base):
         vars(module)["train"] = EvalOnly(module)

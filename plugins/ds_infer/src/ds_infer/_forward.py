@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ds_accel import DsAccelError, ops
-from ds_infer import _cache, _inputs
+from ds_infer import _cache, _inputs, _internals
 from ds_infer._blocks import Pass
 from ds_infer._families import Family
 from ds_infer._method import Method
@@ -135,7 +135,7 @@ class ForgetsWeights(Method):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self.module.forward.forget_weights()
-        return type(self.module)._apply(self.module, *arguments, **options)
+        return getattr(type(self.module), _internals.APPLY)(self.module, *arguments, **options)
 
 
 class _NoBackward(torch.autograd.Function):

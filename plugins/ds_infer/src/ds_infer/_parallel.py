@@ -12,6 +12,7 @@ from transformers import StoppingCriteriaList
 
 import ds_accel
 from ds_accel import DsAccelError, distributed
+from ds_infer import _internals
 from ds_infer._families import Family
 from ds_infer._method import Method
 from ds_infer._weights import as_rows, blocks_of, fingerprint, set_rows
@@ -46,9 +47,8 @@ class Share:
         mine = torch.cat(
             [torch.stack(sums), sums[0].new_tensor([*embedded.shape, *positions.shape])]
         )
-        extremes = torch.stack([mine, -mine])
-        distributed.inference_all_reduce(extremes, dist.ReduceOp.MAX, self.group)
-        if extremes.sum(0).any():
+        lowest, highest = distributed.extremes(mine, self.group)
+        if lowest != highest:
             raise DsAccelError(
                 "the ranks were given different inputs; all must make the same calls"
             )
@@ -68,10 +68,11 @@ def plan(
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
-    everyone: list[Any] = [None] * size
-    dist.all_gather_object(everyone, (everything, dtype, fingerprint(model)), group)
-    if any(theirs != everyone[0] for theirs in everyone):
-        raise ValueError("the ranks hold different models; load, or seed, the same one on each")
+    try:
+        distributed.require_agreement([str(everything), str(dtype), *fingerprint(model)], group)
+    except ValueError as error:
+        advice = "the ranks hold different models; load, or seed, the same one on each"
+        raise ValueError(f"{advice} ({error})") from None
     if size > min(everything.heads.stop, everything.inner.stop):
         raise ValueError(f"{size} ranks cannot share {everything.heads.stop} heads")
     blocks = model.base_model.h
@@ -119,7 +120,8 @@ class CriteriaInStep(Method):
         dist.broadcast_object_list(states, group=self._group, group_src=0)
         torch.set_rng_state(states[0])
         accelerator.set_rng_state(states[1])
-        criteria = _SharedCriteria(type(model)._get_stopping_criteria(model, *arguments, **options))
+        stock = getattr(type(model), _internals.STOPPING_CRITERIA)
+        criteria = _SharedCriteria(stock(model, *arguments, **options))
         criteria.group = self._group
         return criteria
 

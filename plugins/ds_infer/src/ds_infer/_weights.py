@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from ds_infer import _internals
 from ds_infer._families import TANH_GELUS, Family, Parts, alibi_slopes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -86,7 +87,9 @@ def _check_stock(name: str, module: nn.Module) -> None:
 
 
 def _check_unhooked(name: str, module: nn.Module) -> None:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = [
+        h for table in _internals.tables(module, _internals.HOOK_TABLES) for h in table.values()
+    ]
     ours_to_skip = (getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
     if not all(ours_to_skip) or "forward" in vars(module):
         raise ValueError(f"{name} has a hook or a replaced forward, which fused kernels would skip")
@@ -103,12 +106,7 @@ class Weights:
         total = base.config.num_attention_heads
         slopes = alibi_slopes(total) if family.is_bloom else [0.0] * total
         self.slopes = torch.tensor(slopes[heads], dtype=torch.float32, device=self.device)
-        modules = list(base.modules())
-        self._tables = [
-            table
-            for m in modules
-            for table in (m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks)
-        ]
+        self._tables = [table for module in base.modules() for table in _internals.tables(module)]
         self._params = list(base.parameters())
         # Kept, so that no new object can take the id of one that has been replaced
         self._members = [member for table in self._tables for member in table.values()]
@@ -131,7 +129,10 @@ def _tensors(module: Any) -> tuple[Any, ...]:
     return as_rows(module), module.bias.data
 
 
-def fingerprint(model: nn.Module) -> list[float]:
+def fingerprint(model: nn.Module) -> list[str]:
     """A few values of each parameter: enough to tell one model from another."""
-    corners = [param.detach()[(slice(4),) * param.ndim] for param in model.parameters()]
-    return [math.fsum(corner.float().nan_to_num(0, 0, 0).flatten().tolist()) for corner in corners]
+    corners = {name: p.detach()[(slice(4),) * p.ndim] for name, p in model.named_parameters()}
+    return [
+        f"{name} with checksum {math.fsum(corner.float().nan_to_num(0, 0, 0).flatten().tolist())}"
+        for name, corner in corners.items()
+    ]

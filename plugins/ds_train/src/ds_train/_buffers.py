@@ -6,15 +6,13 @@ They are shared only at the start.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
+from ds_accel.distributed import broadcast, require_agreement
 from ds_train import _names
-from ds_train._process_group import extremes, fingerprint, on_every_rank, require_agreement
+from ds_train._process_group import extremes, fingerprint, on_every_rank
 
 
 def persistent(model: nn.Module) -> dict[str, Tensor]:
@@ -54,17 +52,6 @@ def start_alike(model: nn.Module) -> None:
     common = set.intersection(*on_every_rank(lambda: set(own)))
     for buffer in (*persistent(model).values(), *(own[key] for key in sorted(common))):
         broadcast(buffer)
-
-
-def broadcast(tensor: Tensor, source: int = 0) -> None:
-    """Take one rank's values, without a new version: a backward pass may be pending."""
-    mode: Any = torch.inference_mode if tensor.is_inference() else torch.no_grad
-    with mode():
-        data = tensor.data
-        contiguous = data.contiguous()
-        dist.broadcast(contiguous.view(-1).view(torch.uint8), source)
-        if contiguous is not data:
-            data.copy_(contiguous)
 
 
 def _describe(name: str, buffer: Tensor) -> str:

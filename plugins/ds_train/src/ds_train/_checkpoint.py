@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import ds_accel
+from ds_accel.tensors import local_shard
 from ds_train import _checkpoint_data as data
 from ds_train import _checkpoint_extra as extras
 from ds_train import _checkpoint_folder as disk
@@ -172,7 +173,7 @@ def _checksums(weights: dict[str, Any], names: Collection[str]) -> dict[str, int
     def own_share(weight: Any) -> int:
         if not isinstance(weight, DTensor) and position()[0]:
             return 0
-        values = getattr(weight, "_local_tensor", weight).detach().flatten()
+        values = local_shard(weight).detach().flatten()
         return sum(int(part.bfloat16().view(torch.int16).sum()) for part in values.split(2**20))
 
     shares = on_every_rank(lambda: [own_share(weights[name]) for name in names])

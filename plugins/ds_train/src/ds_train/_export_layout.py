@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
-from ds_train import _names, _pretrained
+from ds_train import _internals, _names, _pretrained
 from ds_train._weight_files import WEIGHTS
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -34,7 +34,7 @@ def describe(module: nn.Module) -> Layout:
     for key, value in state.items():
         if not isinstance(value, Tensor):
             raise DsAccelError(f"{key} is not a tensor, so safetensors cannot hold it")
-    if _pretrained.is_peft(module) or getattr(module, "_hf_peft_config_loaded", False):
+    if _pretrained.is_peft(module) or _internals.has_loaded_adapter(module):
         return _of_adapter(module, state)
     if _pretrained.is_transformers(module):
         return _of_transformers(module, state)
@@ -109,7 +109,7 @@ def _has_new_embeddings(base: Any) -> bool:
 
     for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
         layer = getattr(layer, "base_layer", layer)
-        weight = getattr(layer, "_parameters", {}).get("weight")
+        weight = None if layer is None else _internals.own_parameters(layer).get("weight")
         if weight is not None and weight.requires_grad:
             return True
     try:

@@ -14,20 +14,6 @@ from torch.optim import Optimizer
 NO_BACKWARD = -1
 
 
-def current_backward() -> int:
-    """A number for the backward pass that is running, or `NO_BACKWARD`."""
-    return int(torch._C._current_graph_task_id())
-
-
-def will_reach(node: Node) -> bool:
-    return bool(torch._C._will_engine_execute_node(node))
-
-
-def after_backward(callback: Callable[[], object]) -> None:
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
-
-
 def weakly(method: Callable[..., object], *first: object) -> Callable[..., None]:
     """A hook that does not keep the method's owner alive: the collector cannot see into a graph."""
     reference = weakref.WeakMethod(method)

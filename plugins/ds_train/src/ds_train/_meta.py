@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ds_train import _internals
 
 _UNSET_BYTE = 0xA5
 
@@ -19,7 +20,8 @@ def is_meta(model: nn.Module) -> bool:
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(n, t) for n, t in (module._parameters | module._buffers).items() if t is not None]
+    own = {**_internals.own_parameters(module), **_internals.own_buffers(module)}
+    return [(name, tensor) for name, tensor in own.items() if tensor is not None]
 
 
 def initializers(model: nn.Module, init: Initializer | None) -> dict[nn.Module, Initializer]:
@@ -27,12 +29,11 @@ def initializers(model: nn.Module, init: Initializer | None) -> dict[nn.Module, 
     if init is not None:
         return dict.fromkeys(model.modules(), init)
     found: dict[nn.Module, Initializer] = {
-        module: _reset for module in model.modules() if _own_initializer(module)
+        module: _reset for module in model.modules() if _internals.own_initializer(module)
     }
-    outer: Any
     for outer in model.modules():
-        if hasattr(type(outer), "_init_weights") and hasattr(type(outer), "from_pretrained"):
-            found.update(dict.fromkeys(outer.modules(), outer._init_weights))
+        if initializer := _internals.model_initializer(outer):
+            found.update(dict.fromkeys(outer.modules(), initializer))
     return found
 
 
@@ -58,17 +59,17 @@ def compute_buffers(model: nn.Module, init: Initializer | None) -> None:
 
     The weights are still on the meta device, so an initialiser's work on them costs nothing.
     """
-    known = initializers(model, init)
     modules = dict(model.named_modules())
     wanted = [
         (prefix, name, buffer)
         for prefix, module in modules.items()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and buffer.is_meta and name in module._non_persistent_buffers_set
+        for name, buffer in _internals.own_buffers(module).items()
+        if buffer is not None and buffer.is_meta and name in _internals.non_persistent(module)
     ]
+    known = initializers(model, init) if wanted else {}
     real = {buffer: unset_like(buffer, torch.device("cpu")) for _, _, buffer in wanted}
     for prefix, name, buffer in wanted:
-        modules[prefix]._buffers[name] = real[buffer]
+        setattr(modules[prefix], name, real[buffer])
     try:
         for prefix, name, _ in wanted:
             path = prefix.split(".") if prefix else []
@@ -84,7 +85,7 @@ def compute_buffers(model: nn.Module, init: Initializer | None) -> None:
                 )
     except BaseException:
         for prefix, name, buffer in wanted:
-            modules[prefix]._buffers[name] = buffer
+            setattr(modules[prefix], name, buffer)
         raise
 
 
@@ -112,9 +113,5 @@ def is_unset(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and bool((tensor.flatten().view(torch.uint8) == _UNSET_BYTE).all())
 
 
-def _own_initializer(module: nn.Module) -> Any:
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
 def _reset(module: nn.Module) -> None:
-    _own_initializer(module)()
+    _internals.own_initializer(module)()

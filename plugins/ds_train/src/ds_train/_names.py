@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and checkpoint_wrapper
+from ds_train import _internals
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get(_internals.COMPILED)
     return model if inner is None else unwrap(inner)
 
 
 def plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in _internals.WRAPPED)
 
 
 def parameter_names(module: nn.Module) -> dict[Tensor, str]:
@@ -27,6 +27,6 @@ def parameter_names(module: nn.Module) -> dict[Tensor, str]:
 
 def buffers(model: nn.Module, persistent: bool) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and (name in module._non_persistent_buffers_set) != persistent:
+        for name, buffer in _internals.own_buffers(module).items():
+            if buffer is not None and (name in _internals.non_persistent(module)) != persistent:
                 yield plain(f"{prefix}.{name}" if prefix else name), buffer

@@ -1,4 +1,4 @@
-"""Adam whose master weights and state live in host memory."""
+"""Optimizers whose master weights and state live in host memory."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch.optim.optimizer import ParamsT
 
 import ds_accel
 from ds_accel import Accelerator
-from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors, KernelFactory
-from ds_accel.optim import FusedAdam
+from ds_accel.optim import FusedAdam, KernelMaker, UpdateKernel, UpdateRule
+from ds_accel.tensors import add_one
+from ds_train import _internals
 
 _SLOTS = 2  # the host updates one bucket while the device empties and refills the other
 
@@ -35,17 +36,23 @@ class CPUAdam(FusedAdam):
     ) -> None:
         if isinstance(bucket_size, bool) or not isinstance(bucket_size, int) or bucket_size < 1:
             raise ValueError(f"bucket_size must be a positive whole number, not {bucket_size!r}")
-        self._ferry = _Ferry(accelerator, bucket_size)
+        self._buffers = OffloadBuffers(accelerator, bucket_size)
         super().__init__(params, *args, **kwargs)
 
-    def offload_kernel(self) -> _Ferry:
-        return self._ferry
+    def offload_kernel(self) -> OffloadBuffers:
+        return self._buffers
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_ferry": _Ferry(None, self._ferry.bucket_size)}
+        return {
+            **super().__getstate__(),
+            "_buffers": OffloadBuffers(None, self._buffers.bucket_size),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_buffers" if k == "_ferry" else k: v for k, v in state.items()})
 
 
-class _Ferry:
+class OffloadBuffers:
     """The streams and pinned memory that all of an optimizer's batches share."""
 
     def __init__(self, accelerator: Accelerator | None, bucket_size: int) -> None:
@@ -54,7 +61,7 @@ class _Ferry:
         self.streams: dict[torch.device, tuple[Any, Any]] = {}
         self._pinned: dict[tuple[str, torch.dtype], Tensor] = {}
 
-    def __call__(self, host_kernel: KernelFactory, batch: AdamTensors) -> AdamKernel:
+    def __call__(self, host_kernel: KernelMaker, batch: Any) -> UpdateKernel:
         device = batch.params[0].device
         accelerator = self._accelerator or ds_accel.get_accelerator(
             "cpu" if device.type == "cpu" else None
@@ -65,7 +72,7 @@ class _Ferry:
             return host_kernel(batch)  # already home: nothing to copy
         if device.type != accelerator.device_type:
             raise ValueError(f"a parameter is on {device}, which {accelerator.name} does not drive")
-        return _StreamedAdam(self, accelerator, host_kernel)
+        return _StreamedKernel(self, accelerator, host_kernel)
 
     def slots(self, accelerator: Accelerator, role: str, dtype: torch.dtype, size: int) -> Tensor:
         slots = self._pinned.get((role, dtype))
@@ -73,6 +80,9 @@ class _Ferry:
             slots = accelerator.pin_memory(torch.empty(_SLOTS, size, dtype=dtype, device="cpu"))
             self._pinned[role, dtype] = slots
         return slots
+
+
+_Ferry = OffloadBuffers  # its name in pickles from release 0.1.0, which hold it as `_ferry`
 
 
 class _Piece(NamedTuple):
@@ -83,15 +93,17 @@ class _Piece(NamedTuple):
     place: slice
 
 
-class _StreamedAdam(AdamKernel):
-    def __init__(self, ferry: _Ferry, accelerator: Accelerator, host_kernel: KernelFactory) -> None:
-        self._ferry, self._accelerator, self._host_kernel = ferry, accelerator, host_kernel
+class _StreamedKernel(UpdateKernel):
+    def __init__(
+        self, buffers: OffloadBuffers, accelerator: Accelerator, host_kernel: KernelMaker
+    ) -> None:
+        self._buffers, self._accelerator, self._host_kernel = buffers, accelerator, host_kernel
 
-    def sum_squares(self, batch: AdamTensors) -> Tensor:
-        norms = torch.stack(torch._foreach_norm(list(batch.grads), 2, dtype=_norm_dtype(batch)))
-        return norms.double().square().sum()
+    def sum_squares(self, batch: Any) -> Tensor:
+        dtype = torch.promote_types(batch.grads[0].dtype, torch.float32)
+        return torch.stack(_internals.norms(batch.grads, dtype)).double().square().sum()
 
-    def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
+    def update(self, batch: Any, config: Any, grad_factor: Tensor | None) -> None:
         factor = None if grad_factor is None else grad_factor.cpu()
         if factor is not None and math.isnan(factor):
             return
@@ -104,17 +116,18 @@ class _StreamedAdam(AdamKernel):
         finally:
             if device.index not in (None, before):
                 accelerator.set_device(before)
-        torch._foreach_add_(list(batch.steps), 1)
+        add_one(batch.steps)
 
-    def _stream(self, batch: AdamTensors, config: AdamConfig, factor: Tensor | None) -> None:
-        accelerator, ferry, device = self._accelerator, self._ferry, batch.params[0].device
-        buckets = list(_buckets([param.numel() for param in batch.params], ferry.bucket_size))
-        size = buckets[0][-1].place.stop
-        weights = ferry.slots(accelerator, "weights", batch.params[0].dtype, size)
-        grads = ferry.slots(accelerator, "grads", batch.grads[0].dtype, size)
-        if device not in ferry.streams:
-            ferry.streams[device] = accelerator.Stream(), accelerator.Stream()
-        down, up = ferry.streams[device]
+    def _stream(self, batch: Any, config: Any, factor: Tensor | None) -> None:
+        accelerator, buffers, device = self._accelerator, self._buffers, batch.params[0].device
+        rule, sizes = self._host_kernel.rule, [param.numel() for param in batch.params]
+        buckets = list(_buckets(sizes, max(buffers.bucket_size, rule.alignment), rule.alignment))
+        size = max(bucket[-1].place.stop for bucket in buckets)
+        weights = buffers.slots(accelerator, "weights", batch.params[0].dtype, size)
+        grads = buffers.slots(accelerator, "grads", batch.grads[0].dtype, size)
+        if device not in buffers.streams:
+            buffers.streams[device] = accelerator.Stream(), accelerator.Stream()
+        down, up = buffers.streams[device]
         compute, throttle = accelerator.current_stream(), accelerator.throttle(_SLOTS)
 
         def fetch(number: int) -> Any:
@@ -135,7 +148,7 @@ class _StreamedAdam(AdamKernel):
             if number + 1 < len(buckets):
                 arrivals.append(fetch(number + 1))
             arrivals.pop(0).synchronize()
-            part = _on_host(batch, bucket, weights[number % _SLOTS], grads[number % _SLOTS])
+            part = _on_host(rule, batch, bucket, weights[number % _SLOTS], grads[number % _SLOTS])
             self._host_kernel(part).update(part, config, factor)
             with accelerator.stream(up), throttle:
                 for piece, updated in zip(bucket, part.params, strict=True):
@@ -143,44 +156,42 @@ class _StreamedAdam(AdamKernel):
         accelerator.wait_for(up)
 
 
-def _norm_dtype(batch: AdamTensors) -> torch.dtype:
-    return torch.promote_types(batch.grads[0].dtype, torch.float32)
-
-
-def _buckets(sizes: list[int], capacity: int) -> Iterator[list[_Piece]]:
+def _buckets(sizes: list[int], capacity: int, alignment: int) -> Iterator[list[_Piece]]:
     bucket: list[_Piece] = []
     used = 0
     for param, size in enumerate(sizes):
         start = 0
         while start < size:
-            length = min(size - start, capacity - used)
-            bucket.append(_Piece(param, slice(start, start + length), slice(used, used + length)))
+            room = capacity - used
+            length = size - start if size - start <= room else room - room % alignment
+            if length:
+                piece = _Piece(param, slice(start, start + length), slice(used, used + length))
+                bucket.append(piece)
             start, used = start + length, used + length
-            if used == capacity:
+            if start < size or used == capacity:
                 yield bucket
                 bucket, used = [], 0
     if bucket:
         yield bucket
 
 
-def _run(column: Any, piece: _Piece) -> Tensor:
+def _run(column: Any, piece: _Piece, block: int = 1) -> Tensor:
     tensor: Tensor = column[piece.param]
-    return tensor.as_strided([tensor.numel()], [1])[piece.source]  # a batch is dense
+    flat = tensor.as_strided([tensor.numel()], [1])  # a batch is dense
+    return flat[piece.source.start // block : -(-piece.source.stop // block)]
 
 
 def _on_host(
-    batch: AdamTensors, bucket: list[_Piece], weights: Tensor, grads: Tensor
-) -> AdamTensors:
-    def runs(column: Any) -> list[Tensor]:
-        return [_run(column, piece) for piece in bucket] if column else []
-
-    return AdamTensors(
-        [weights[piece.place] for piece in bucket],
-        [grads[piece.place] for piece in bucket],
-        runs(batch.exp_avgs),
-        runs(batch.exp_avg_sqs),
+    rule: UpdateRule, batch: Any, bucket: list[_Piece], weights: Tensor, grads: Tensor
+) -> Any:
+    state = {
+        f"{key}s": [_run(getattr(batch, f"{key}s"), piece, kind.block or 1) for piece in bucket]
+        for key, kind in rule.layout(batch.params[0]).items()
+    }
+    return batch._replace(
+        params=[weights[piece.place] for piece in bucket],
+        grads=[grads[piece.place] for piece in bucket],
         # Copies, since a parameter that spans buckets must count its step only once.
-        [batch.steps[piece.param].clone() for piece in bucket],
-        runs(batch.masters),
-        runs(batch.max_exp_avg_sqs),
+        steps=[batch.steps[piece.param].clone() for piece in bucket],
+        **state,
     )

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_leaves, tree_map
 
-from ds_train import _buffers, _meta
+from ds_accel.distributed import broadcast
+from ds_train import _buffers, _internals, _meta
 from ds_train._meta import Initializer
 from ds_train._safetensors import Source
 
@@ -26,7 +25,7 @@ def dtype_of(
 
 
 def has_running_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _NormBase) and module.track_running_stats
+    return isinstance(module, _internals.NORMS) and module.track_running_stats
 
 
 def place(
@@ -55,7 +54,7 @@ def place(
             return _meta.unset_like(tensor, device)
         data = torch.empty(tensor.shape, dtype=dtype_of(module, name, tensor, dtype), device=device)
         real = _meta.in_place_of(tensor, data)
-        if units and name in module._parameters:
+        if units and name in _internals.own_parameters(module):
             # It is read into its shard later, so the pages of the whole are never written.
             unread[real] = module, name, sources[tensor]
         else:
@@ -70,8 +69,8 @@ def place(
                         raise ValueError(f"initialising left {prefixes[module]}{name} unset")
                     tensor.grad = None
                     tensor.data = tensor.data.to(device, dtype_of(module, name, tensor, dtype))
-                    if name in module._parameters and tensor not in unread:
-                        _buffers.broadcast(tensor)
+                    if name in _internals.own_parameters(module) and tensor not in unread:
+                        broadcast(tensor)
 
     def visit(module: nn.Module) -> None:
         visited.add(module)
@@ -115,16 +114,17 @@ class CastInputs:
         return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != self.dtype
 
     def _cast(self, argument: Any) -> Any:
-        if not any(map(self._differs, tree_leaves(argument))):
+        if not any(map(self._differs, _internals.pytree.tree_leaves(argument))):
             return argument  # itself, since the model may write to a container
-        return tree_map(lambda leaf: leaf.to(self.dtype) if self._differs(leaf) else leaf, argument)
+        return _internals.pytree.tree_map(
+            lambda leaf: leaf.to(self.dtype) if self._differs(leaf) else leaf, argument
+        )
 
 
 def cast_inputs(model: nn.Module, dtype: torch.dtype | None, enabled: bool = True) -> None:
     # A copy of a prepared model comes with the hook that suited the original.
-    for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, CastInputs) and (dtype or not enabled):
-            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    if dtype or not enabled:
+        _internals.remove_pre_hooks(model, CastInputs)
     if dtype and enabled:
         model.register_forward_pre_hook(CastInputs(dtype), with_kwargs=True)
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ds_accel
-from ds_accel.distributed import ensure_process_group
-from ds_train import _buffers, _meta, _placement, _trainers, _units
+from ds_accel.distributed import ensure_process_group, require_agreement
+from ds_train import _buffers, _internals, _meta, _placement, _trainers, _units
 from ds_train._optimizers import Recipe
-from ds_train._process_group import local, require_agreement
+from ds_train._process_group import local
 from ds_train._replicated import Replicated
 from ds_train._weights import Weights
 
@@ -53,6 +53,7 @@ def prepare(
     gather as one. `cast_inputs=False` leaves float inputs in their own dtype.
     """
     _check(model, stage, dtype, offload)
+    _internals.check_torch(stage)
     if not isinstance(cast_inputs, bool):
         raise ValueError(f"cast_inputs must be True or False, not {cast_inputs!r}")
     if weights is None:
@@ -72,6 +73,13 @@ def prepare(
 
     ensure_process_group()
     require_agreement([f"stage {stage}", f"dtype {dtype}", *_describe(model, units, weights)])
+    device = accelerator.device()
+    if stage >= 2:
+        from ds_train._internals import fsdp
+        from ds_train._sharded import setup
+
+        mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+        fsdp.check_torch(mesh)
     sources = None
     if weights is not None:
         stored = local(lambda: Weights(model, weights), ValueError)
@@ -83,22 +91,16 @@ def prepare(
     if fast_fp32 and torch.bfloat16 not in dtypes:
         accelerator.fast_fp32()
 
-    device = accelerator.device()
-    if stage >= 2:
-        from ds_train import _sharded
-
-        mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-
     def shard(unit: nn.Module) -> None:
         # The root is needed again at once for backward, so freeing it would gain nothing.
-        _sharded.shard(unit, mesh, reshard=stage == 3 and unit is not model)
+        fsdp.shard(unit, mesh, reshard=stage == 3 and unit is not model)
 
     _placement.place(model, device, dtype, init, set(units), shard, sources)
     _prepared.add(model)
     _placement.cast_inputs(model, dtype, cast_inputs)
     built = recipe.build(_resolved(model, groups), stage, device)
     if stage >= 2:
-        _sharded.connect(model, built, device, find_unused_parameters)
+        setup.connect(model, built, device, find_unused_parameters)
     else:
         model = Replicated(model, find_unused_parameters)
         model.connect(built)

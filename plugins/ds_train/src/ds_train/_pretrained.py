@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_train import _meta
+from ds_train import _internals, _meta
 from ds_train._safetensors import Source
 
 # What peft puts into the names of the base model's own weights
@@ -116,7 +116,7 @@ def _converted(
 def is_obsolete(model: Any, name: str) -> bool:
     """Whether `from_pretrained` drops this stored tensor, as it does buffers now computed."""
     patterns = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
-    patterns += getattr(model, "_keys_to_ignore_on_load_unexpected", None) or []
+    patterns += _internals.ignored_keys(model)
     return any(re.search(pattern, name) for pattern in patterns)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ds_accel import DsAccelError
+from ds_accel import DsAccelError, distributed
 
 _Result = TypeVar("_Result")
 
@@ -18,26 +18,12 @@ def position() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def require_agreement(facts: Sequence[str], group: dist.ProcessGroup | None = None) -> None:
-    """Raise on every rank unless all state the same facts."""
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, [*facts, "nothing more"], group)
-    for rank, theirs in enumerate(everyone):
-        for first, other in zip(everyone[0], theirs, strict=False):
-            if first != other:
-                raise ValueError(f"ranks disagree: rank 0 has {first}, but rank {rank} has {other}")
-
-
 def fingerprint(facts: object) -> int:
     return zlib.crc32(repr(facts).encode()) >> 1
 
 
 def extremes(numbers: Sequence[int], device: torch.device) -> tuple[list[int], list[int]]:
-    """The lowest and the highest of each number over the ranks. This waits for the device."""
-    both = torch.tensor([numbers, [-n for n in numbers]], dtype=torch.int32, device=device)
-    dist.all_reduce(both, dist.ReduceOp.MAX)
-    highest, negated = both.tolist()
-    return [-n for n in negated], highest
+    return distributed.extremes(torch.tensor(numbers, dtype=torch.int32, device=device))
 
 
 def on_every_rank(

@@ -15,10 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from ds_accel import DsAccelError
-from ds_train import _buffers, _hooks, _names
+from ds_train import _buffers, _hooks, _internals, _names
 from ds_train._process_group import extremes, fingerprint
 
 # Other methods are left behind `.module`, since they might train without the wrapper.
@@ -64,7 +63,7 @@ class Replicated(DistributedDataParallel):
         averaging = self._averaging
         pending = [int(flag) for flag in averaging.take_pending()]
         # Ranks that have joined take part in no collectives but DDP's own.
-        if self.find_unused_parameters and not self._join_config.enable:
+        if self.find_unused_parameters and not _internals.is_joining(self):
             self._assign_modules_buffers()
             facts = [fingerprint(_buffers.describe(self.named_module_buffers)), *pending]
             lowest, (highest, *pending) = extremes(facts, averaging.device)
@@ -107,7 +106,7 @@ class _Averaging:
     _backward: int
 
     def __init__(self, model: Any) -> None:
-        self.params: list[Tensor] = model._build_params_for_reducer()[0]
+        self.params = _internals.reduced_parameters(model)
         self.known, self.device = set(self.params), self.params[0].device
         self._reducer, self._finds_unused = model.reducer, model.find_unused_parameters
         self._nodes = list(map(_hooks.accumulator, self.params))
@@ -121,10 +120,10 @@ class _Averaging:
         self._end()
 
     def after_forward(self, output: Any, synchronized: bool) -> None:
-        if _hooks.current_backward() == _hooks.NO_BACKWARD:
+        if _internals.current_backward() == _hooks.NO_BACKWARD:
             self._end()  # a backward pass that raised did not
         self._expected |= synchronized
-        for leaf in tree_leaves(output):
+        for leaf in _internals.pytree.tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(_hooks.weakly(self._reach_output, synchronized))
 
@@ -134,8 +133,8 @@ class _Averaging:
 
     def _begin(self) -> None:
         if self._backward == _hooks.NO_BACKWARD:
-            self._backward = _hooks.current_backward()
-            _hooks.after_backward(self._end)
+            self._backward = _internals.current_backward()
+            _internals.after_backward(self._end)
 
     def _end(self) -> None:
         self._backward = _hooks.NO_BACKWARD
@@ -151,7 +150,7 @@ class _Averaging:
             return
         self._begin()
         # Reentrant checkpointing nests passes, and an inner one cannot see the whole graph.
-        can_redirect = self._finds_unused and self._backward == _hooks.current_backward()
+        can_redirect = self._finds_unused and self._backward == _internals.current_backward()
         if self._expected or (self._through_output and can_redirect):
             self._reducing, self._expected = True, False
             if can_redirect:
@@ -169,7 +168,7 @@ class _Averaging:
         if len(kept) < len(self._marked):
             # The reducer fails on a mark whose gradient has since been set to None. It can only
             # forget all marks, so adding zeros marks the others again.
-            self._reducer._reset_state()
+            _internals.forget_marks(self._reducer)
             torch.autograd.backward(kept, retain_graph=True)
-        ahead = [i for i, node in enumerate(self._nodes) if _hooks.will_reach(node)]
+        ahead = [i for i, node in enumerate(self._nodes) if _internals.will_reach(node)]
         self._reducer.prepare_for_backward([self._handles[i] for i in ahead if i not in self._done])

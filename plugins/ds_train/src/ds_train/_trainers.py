@@ -10,12 +10,10 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ds_accel import DsAccelError
-from ds_train import _names
+from ds_train import _internals, _names
 
 _TRAINER_FLAG = "is_distributed_loading_by_transformers"
 _TRL_FLAG = "is_loaded_in_4bit"
-_ACCELERATE_FLAG = "_is_accelerate_prepared"
-_LIGHTNING_FLAG = "_automatic_optimization"
 
 _REFUSAL = (
     "this model comes from ds_train.prepare(), which is for your own loop, and {} would set up "
@@ -53,11 +51,11 @@ def guard(model: nn.Module) -> None:
     # A copy of the wrapper is a wrapper still, but a copy of what it holds is a plain model.
     for module, in_copies in {model: None, inner: False}.items():
         vars(module)[_TRAINER_FLAG] = _Refusal(TRAINER_REFUSAL, in_copies)
-        vars(module)[_ACCELERATE_FLAG] = _Refusal(_ACCELERATE_REFUSAL, in_copies)
+        vars(module)[_internals.ACCELERATE_FLAG] = _Refusal(_ACCELERATE_REFUSAL, in_copies)
     if model is not inner:  # TRL would miss a method of the wrapper before the Trainer starts
         vars(model)[_TRL_FLAG] = _Refusal(TRAINER_REFUSAL, None)
     for module in inner.modules():
         if isinstance(getattr(type(module), _TRAINER_FLAG, None), property):
             vars(module)[f"_{_TRAINER_FLAG}"] = _Refusal(TRAINER_REFUSAL, False)
-    if isinstance(automatic := vars(inner).get(_LIGHTNING_FLAG), bool):
-        vars(inner)[_LIGHTNING_FLAG] = _Refusal(_LIGHTNING_REFUSAL, automatic)
+    if isinstance(automatic := vars(inner).get(_internals.LIGHTNING_FLAG), bool):
+        vars(inner)[_internals.LIGHTNING_FLAG] = _Refusal(_LIGHTNING_REFUSAL, automatic)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 import ds_accel
 from ds_accel import DsAccelError
 from ds_accel.distributed import ensure_process_group
+from ds_train import _internals
 from ds_train._optimizers import Recipe
 from ds_train._prepare import is_prepared
 from ds_train._process_group import position
@@ -34,7 +35,6 @@ except ImportError as error:
 
 __all__ = ["attach", "setup"]
 
-_NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 _OPTIMIZER_METHODS = ("create_optimizer", "get_optimizer_cls_and_kwargs")
 _TRAINER_OPTIONS = {
     "lr": "learning_rate",
@@ -52,7 +52,7 @@ def setup(*, fast_bf16: bool = True, fast_fp32: bool = True) -> None:
     A group that the program has started is kept. False leaves a CPU speed-up as it is.
     """
     global _is_set_up
-    if not _is_set_up and PartialState._shared_state:
+    if not _is_set_up and _internals.accelerate_has_started(PartialState):
         raise DsAccelError(
             "huggingface.setup() came too late: the device and the process group are already "
             "chosen; call it before making TrainingArguments, an SFTConfig or an Accelerator"
@@ -133,9 +133,11 @@ def _check_trainer(trainer: Any) -> None:
         raise TypeError(f"attach() takes a transformers Trainer, not {type(trainer).__name__}")
     if not _is_set_up:
         raise DsAccelError("call huggingface.setup() first, before making TrainingArguments")
-    if isinstance(getattr(vars(trainer).get("_get_grad_norm"), "__self__", None), _Attachment):
+    if isinstance(
+        getattr(vars(trainer).get(_internals.NORM_METHOD), "__self__", None), _Attachment
+    ):
         raise DsAccelError("this trainer is already attached; call attach() once for each trainer")
-    for name in (*_NORM_METHODS, *_OPTIMIZER_METHODS):
+    for name in (*_internals.NORM_METHODS, *_OPTIMIZER_METHODS):
         if not callable(getattr(Trainer, name, None)):
             raise DsAccelError(
                 f"the Trainer of transformers {transformers.__version__} has no {name}, which "
@@ -211,8 +213,8 @@ class _Attachment(TrainerCallback):
         trainer = self._trainer
         # The Trainer calls the first with nothing, and its result with the model.
         trainer.optimizer_cls_and_kwargs = (lambda: self._build, {})
-        trainer._clip_grad_norm = lambda model: None
-        trainer._get_grad_norm = self._promise_norm
+        setattr(trainer, _internals.CLIP_METHOD, lambda model: None)
+        setattr(trainer, _internals.NORM_METHOD, self._promise_norm)
         trainer.callback_handler.callbacks.insert(0, self)  # ahead of those that report the log
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -228,8 +230,8 @@ class _Attachment(TrainerCallback):
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._norm is None:
             raise DsAccelError(
-                "the training loop does not call _get_grad_norm, which attach() relies on; "
-                f"{_TESTED}, or leave out attach()"
+                f"the training loop does not call {_internals.NORM_METHOD}, which attach() "
+                f"relies on; {_TESTED}, or leave out attach()"
             )
         self._optimizer.max_grad_norm = self._max_grad_norm()
 

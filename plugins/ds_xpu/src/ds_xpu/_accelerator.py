@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ds_accel import Accelerator
+from ds_xpu import _internals
 
 
 class XpuAccelerator(Accelerator):
@@ -29,8 +30,7 @@ class XpuAccelerator(Accelerator):
         return True
 
     def lazy_call(self, function: Callable[[], object]) -> None:
-        home = self.module if hasattr(self.module, "_lazy_call") else self.module.lazy_init
-        home._lazy_call(function)
+        _internals.lazy_call(self.module, function)
 
     def default_stream(self, index: int | None = None) -> Any:
         return self.current_stream(index)  # XPU has no default stream

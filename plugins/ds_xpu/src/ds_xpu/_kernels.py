@@ -24,34 +24,55 @@ class SyclAdam(AdamKernel):
 
     def sum_squares(self, batch: AdamTensors) -> Tensor:
         table = self._table
-        launch("sum_squares", table.device, table.blocks[0], [*self._head(batch), self._sums])
+        launch("sum_squares", table.device, table.blocks[0], sums=self._sums, **self._head(batch))
         plain, scaled = self._sums.sum(0, dtype=self._widest).unbind()
         return plain + scaled * 2.0**80 * 2.0**80
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
         table = self._table
         lr = config.lr.to(table.device, torch.float32) if isinstance(config.lr, Tensor) else None
+        shared = {**self._head(batch), "grad_factor": grad_factor}
+        launch("count_step", table.device, _groups(table.count), **shared)
+        log_beta1, log_beta2 = config.log_betas
         launch(
-            "count_step", table.device, _groups(table.count), [table.rows, table.count, grad_factor]
+            "update",
+            table.device,
+            table.blocks[0],
+            dtype=_DTYPE_CODES[batch.params[0].dtype],
+            lr=float(config.lr) if lr is None else 0,
+            lr_tensor=lr,
+            sign=config.sign,
+            l2=config.l2,
+            decay=config.decay,
+            rest1=1 - config.beta1,
+            rest2=1 - config.beta2,
+            log_beta1=log_beta1,
+            log_beta2=log_beta2,
+            eps=config.eps,
+            **shared,
         )
-        whole = [*self._head(batch), _DTYPE_CODES[batch.params[0].dtype], grad_factor, lr]
-        real = [float(config.lr) if lr is None else 0, config.sign, config.l2, config.decay]
-        real += [1 - config.beta1, 1 - config.beta2, *config.log_betas, config.eps]
-        launch("update", table.device, table.blocks[0], whole, real)
 
-    def _head(self, batch: AdamTensors) -> list[int | Tensor]:
-        table = self._table
-        return [table.rows, table.count, table.grads(batch), _DTYPE_CODES[batch.grads[0].dtype]]
+    def _head(self, batch: AdamTensors) -> dict[str, int | Tensor]:
+        table, grad_dtype = self._table, _DTYPE_CODES[batch.grads[0].dtype]
+        return {
+            "table": table.rows,
+            "count": table.count,
+            "grads": table.grads(batch),
+            "grad_dtype": grad_dtype,
+        }
 
 
 def packbits(values: Tensor, bits: Tensor) -> None:
-    whole = values, bits, len(values), _DTYPE_CODES[values.dtype]
-    launch("packbits", values.device, _groups(len(bits)), whole)
+    _convert("packbits", len(bits), values, bits)
 
 
 def unpackbits(bits: Tensor, values: Tensor) -> None:
-    whole = values, bits, len(values), _DTYPE_CODES[values.dtype]
-    launch("unpackbits", values.device, _groups(len(values)), whole)
+    _convert("unpackbits", len(values), values, bits)
+
+
+def _convert(name: str, items: int, values: Tensor, bits: Tensor) -> None:
+    count, dtype = len(values), _DTYPE_CODES[values.dtype]
+    launch(name, values.device, _groups(items), values=values, bits=bits, count=count, dtype=dtype)
 
 
 def _groups(items: int) -> int:

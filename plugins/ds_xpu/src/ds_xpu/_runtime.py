@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
-from collections.abc import Sequence
+import re
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,28 @@ from ds_xpu import _toolchain
 GROUP_SIZE = 256
 
 _NAMES = ("sum_squares", "count_step", "update", "packbits", "unpackbits")
-_ARGUMENTS = struct.Struct("8Q10f")  # `Arguments` in kernels.cpp
+_SOURCE = (_toolchain.SOURCES / "kernels.cpp").read_text()
+_TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "float": ctypes.c_float}
 
 
-def launch(
-    name: str,
-    device: torch.device,
-    groups: int,
-    whole: Sequence[int | Tensor | None],
-    real: Sequence[float] = (),
-) -> None:
-    numbers = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in whole]
-    packed = _ARGUMENTS.pack(*numbers, *[0] * (8 - len(numbers)), *real, *[0] * (10 - len(real)))
+class _Arguments(ctypes.Structure):
+    """As kernels.cpp declares it."""
+
+    __slots__ = ()  # so that a name which is not a field raises
+    _fields_ = tuple(
+        (name, _TYPES[kind])
+        for declaration in _SOURCE.partition("struct Arguments {")[2]
+        .partition(";\n}")[0]
+        .split(";")
+        for kind, *names in [re.findall(r"\w+", declaration)]
+        for name in names
+    )
+
+
+def launch(name: str, device: torch.device, groups: int, **fields: float | Tensor | None) -> None:
+    """Fields that are None or left out are zero."""
+    values = {k: v.data_ptr() if isinstance(v, Tensor) else v or 0 for k, v in fields.items()}
+    packed = bytes(_Arguments(**values))
     _call(
         "ds_launch", _queue(device), kernels(device)[name], groups, GROUP_SIZE, packed, len(packed)
     )
@@ -39,8 +48,7 @@ def launch(
 @functools.cache
 def kernels(device: torch.device) -> dict[str, int]:
     def compile_to(path: Path) -> None:
-        source = (_toolchain.SOURCES / "kernels.cpp").read_bytes()
-        _call("ds_compile", _queue(device), source, bytes(path))
+        _call("ds_compile", _queue(device), _SOURCE.encode(), bytes(path))
 
     spirv = _toolchain.cached("kernels.cpp", ".spv", compile_to).read_bytes()
     names = (c_char_p * len(_NAMES))(*(f"__sycl_kernel_{name}".encode() for name in _NAMES))

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
+from ds_xpu import _internals
+
+_torch = _internals.fused_functions()
 
 
 class TorchFusedAdam(AdamKernel):
     def sum_squares(self, batch: AdamTensors) -> Tensor:
-        norms = torch._foreach_norm(list(batch.grads), 2, dtype=torch.float32)
+        norms = _torch.foreach_norm(list(batch.grads), 2, dtype=torch.float32)
         return torch.stack(norms).square().sum()
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
         grads, skip = [grad.float() for grad in batch.grads], None
         if grad_factor is None:
-            torch._foreach_add_(list(batch.steps), 1)
+            _torch.foreach_add(list(batch.steps), 1)
         else:
-            grads, skip = list(torch._foreach_mul(grads, grad_factor)), grad_factor.isnan().float()
-            torch._foreach_add_(list(batch.steps), [1 - skip] * len(grads))
-        fused: Any = torch._fused_adamw_ if config.decoupled else torch._fused_adam_
+            grads, skip = list(_torch.foreach_mul(grads, grad_factor)), grad_factor.isnan().float()
+            _torch.foreach_add(list(batch.steps), [1 - skip] * len(grads))
+        fused = _torch.fused_adamw if config.decoupled else _torch.fused_adam
         fused(
             self.current_weights(batch),
             grads,

@@ -90,7 +90,12 @@ def _bias_residual(x: Tensor, bias: Tensor, residual: Tensor) -> None:
 
 _ROWS, _VECTOR = "*rows, hidden_size", Input("hidden_size")
 _RESIDUAL = InPlace(_ROWS, torch.float32)
-_NORM = {"weight": _VECTOR, "bias": _VECTOR, "eps": Scalar(float), "out": Output(_ROWS)}
+_NORM: dict[str, Input | Scalar] = {
+    "weight": _VECTOR,
+    "bias": _VECTOR,
+    "eps": Scalar(float),
+    "out": Output(_ROWS),
+}
 _VALID_EPS = {"eps >= 0": "eps must not be negative, and is {eps}"}
 
 LINEAR = Op(

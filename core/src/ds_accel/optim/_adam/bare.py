@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ds_accel.contracts import InPlace, Input, Op, Scalar
 from ds_accel.optim._adam.contract import AdamConfig
 from ds_accel.tensors import FLOATS, check_disjoint, in_layout_of, is_dense
 
+_OPERAND = re.compile(r"\b(param|grad|exp_avg|exp_avg_sq|copy)\b")
 _WRITTEN = {"param": 0, "exp_avg": 2, "exp_avg_sq": 3, "copy": 4}
 
 
@@ -97,7 +99,10 @@ def _validated(
         try:
             BARE_ADAM.check(*entry, scalars, False)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"in parameter {index}, {error}") from None
+            problem = _OPERAND.sub(rf"\g<0> of parameter {index}", str(error))
+            raise type(error)(
+                problem.replace("grad of", "the gradient of").replace("param of ", "")
+            ) from None
     if len(entries) > 1:
         check_disjoint(
             (entry[place], f"the {name} of parameter {index}")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ds_accel.tensors import overlaps_itself
 from ds_cpu._shm.calls import REDUCIBLE
 
 
@@ -28,11 +29,8 @@ def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
             raise RefusedError(f"takes plain tensors, not a {type(tensor).__name__}")
         check_memory(tensor)
     for tensor in written:
-        if not tensor.is_contiguous() and any(
-            stride == 0 and size > 1
-            for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-        ):
-            raise RefusedError("cannot write to an expanded tensor; clone it first")
+        if overlaps_itself(tensor):
+            raise RefusedError("cannot write to an expanded or unfolded tensor; clone it first")
 
 
 def check_memory(tensor: Tensor) -> None:

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from ds_cpu import _internals
+from ds_cpu._internals import untraced
 from ds_cpu._shm.calls import Plan
 from ds_cpu._shm.plans import Planner
-from ds_cpu._shm.tracing import untraced
 
 OP_NAMES = {member.value: name for name, member in ReduceOp.RedOpType.__members__.items()}
 
@@ -51,7 +52,7 @@ _OPERATORS: dict[str, tuple[str, _Planning]] = {
         "reduce_scatter",
         lambda p, call: p.reduce_scatter(call.output_tensors, call.input_tensors, _op(call)),
     ),
-    "_reduce_scatter_base_": (
+    _internals.REDUCE_SCATTER_OPERATOR: (
         "reduce_scatter",
         lambda p, call: p.reduce_scatter([call.output_tensor], [[call.input_tensor]], _op(call)),
     ),
@@ -63,7 +64,7 @@ _OPERATORS: dict[str, tuple[str, _Planning]] = {
         "all_gather",
         lambda p, call: p.all_gather_lists(call.output_tensors, call.input_tensors),
     ),
-    "_allgather_base_": (
+    _internals.ALL_GATHER_OPERATOR: (
         "all_gather",
         lambda p, call: p.all_gather([[call.output_tensor]], [call.input_tensor]),
     ),
@@ -117,15 +118,14 @@ def install(group_type: type) -> torch.library.Library:
 
 
 def profiled(label: str, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    if not torch.autograd._profiler_enabled():
+    if not _internals.is_profiling():
         return contextlib.nullcontext()
-    event: Any = torch._C._profiler._RecordFunctionFast(f"ds_shm:{label}", list(tensors))
-    return event  # type: ignore[no-any-return]
+    return _internals.record(f"ds_shm:{label}", tensors)
 
 
 def _kernel(name: str, group_type: Any, onward: Callable[..., Any]) -> Callable[..., Any]:
     label, planning = _OPERATORS[name]
-    schema = getattr(torch.ops.c10d, name).default._schema
+    schema = _internals.schema_of(getattr(torch.ops.c10d, name).default)
     names = [argument.name for argument in schema.arguments]
     group_at, returns_outputs = names.index("process_group"), len(schema.returns) == 2
     # As on gloo. DDP and FSDP rely on the others leaving the version counters alone.

@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError, ProcessGroup
 
-from ds_cpu import BACKEND
+from ds_cpu import BACKEND, _internals
+from ds_cpu._internals import untraced
 from ds_cpu._shm import arguments, dispatch, work
 from ds_cpu._shm.hosts import Hosts
 from ds_cpu._shm.methods import FastMethods
 from ds_cpu._shm.plans import Planner
 from ds_cpu._shm.sequencer import FORKED, Sequencer
 from ds_cpu._shm.topology import discover
-from ds_cpu._shm.tracing import untraced
 
 _groups: weakref.WeakSet[ShmProcessGroup] = weakref.WeakSet()
 
@@ -36,7 +36,7 @@ class ShmProcessGroup(FastMethods):
     def __init__(self, store: Any, rank: int, global_ranks: list[int], timeout: timedelta) -> None:
         size = len(global_ranks)
         ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg]
-        work.check_layout(self)
+        _internals.check_torch(self)
         dispatch.install(ShmProcessGroup)
         self._store, self._global_ranks = store, global_ranks
         # A store can outlive a group. Without a fresh prefix, gloo would dial dead addresses.
@@ -109,8 +109,7 @@ class ShmProcessGroup(FastMethods):
             [self._global_ranks[rank] for rank in ranks],
             timeout or self._sequencer.timeout,
         )
-        group._set_group_name(name)  # type: ignore[arg-type]
-        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        _internals.name_group(group, name, group_desc or f"{self.group_desc}:split")
         return group
 
     def merge_remote_group(self, *values: Any, **options: Any) -> NoReturn:

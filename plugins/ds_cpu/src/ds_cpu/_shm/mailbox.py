@@ -17,13 +17,20 @@ from ds_cpu import _library
 from ds_cpu._shm import staging
 from ds_cpu._shm.calls import Exchange, Terms
 from ds_cpu._shm.segment import HEADER_BYTES, Segment
+from ds_cpu._structures import structure
 
 DONE, WAITING, MISMATCH, BUSY, OVERLAP, CLOSED = range(6)
 
-# `ds_call` in shm.h. ctypes passes an array for less than it takes to pass a structure.
-Call: Any = c_int64 * 14
-SOURCE, TARGET, _SENDS, _RECEIVES, STATUS, _PEER, PATIENCE = 1, 2, 3, 4, 8, 9, 13
-_OURS, _THEIRS = slice(5, 8), slice(10, 13)
+# ctypes passes an array for less than it takes to pass a structure.
+_CALL = structure("ds_call").paths
+Call: Any = c_int64 * len(_CALL)
+_GROUP, SOURCE, TARGET, _SENDS, _RECEIVES, STATUS, _PEER, PATIENCE = map(
+    _CALL.index, ("group", "source", "target", "sends", "receives", "status", "peer", "patience_ns")
+)
+_OURS, _THEIRS = (
+    slice(_CALL.index(f"{side}.code"), _CALL.index(f"{side}.digest") + 1)
+    for side in ("terms", "theirs")
+)
 
 Check = Callable[[], None]
 """Called again and again while waiting. It raises when it is time to give up."""
@@ -35,15 +42,7 @@ _YIELD_NS = 200_000
 
 
 class _State(ctypes.Structure):
-    """`ds_shm` in shm.h."""
-
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in (
-            *("kernels", "segments", "rank", "size", "slot_bytes", "spin_ns", "yield_ns", "step"),
-            *("closed", "locked", "active", "total", "done", "gathering", "posted"),
-        )
-    )
+    _fields_ = tuple((name, c_int64) for name in structure("ds_shm").paths)
 
 
 def segment_bytes(world_size: int) -> int:
@@ -88,8 +87,9 @@ class Mailbox:
             self._header = ctypes.create_string_buffer(HEADER_BYTES)
             addresses, slot_bytes = [(ctypes.addressof(self._header) | 127) + 1], 2**40
         self._pointers = (c_void_p * self.size)(*addresses)
+        library = _library.library()
         self._state = _State(
-            kernels=_library.kernels(_library.best_variant()),
+            reduce=ctypes.cast(library[f"ds_reduce_{_library.best_variant()}"], c_void_p).value,
             segments=ctypes.addressof(self._pointers),
             rank=index,
             size=self.size,
@@ -100,13 +100,14 @@ class Mailbox:
             step=1,
         )
         self._handle = ctypes.addressof(self._state)
-        library = _library.library()
         self.start = library.ds_shm_start
         self._resume = ctypes.CFUNCTYPE(c_int, *[c_void_p] * 3)(("ds_shm_resume", library))
         self._close = ctypes.CFUNCTYPE(None, c_void_p)(("ds_shm_close", library))
 
     def blank_call(self, terms: Terms) -> Any:
-        return Call(self._handle, 0, 0, 0, 0, *terms, BUSY)  # the status of one not begun
+        call = Call()
+        call[_GROUP], call[_OURS], call[STATUS] = self._handle, terms, BUSY  # it has not begun
+        return call
 
     def prepare(self, staged: Exchange) -> Started:
         call, tables = self.blank_call(staged.terms), []

@@ -17,20 +17,17 @@ from torch.distributed.distributed_c10d import (
     ReduceScatterOptions,
 )
 
+from ds_cpu._internals import compiler_tracks_works, dispatch_modes, is_profiling, untraced
 from ds_cpu._shm import calls
 from ds_cpu._shm.bare_options import BareOptions
 from ds_cpu._shm.dispatch import OP_NAMES
 from ds_cpu._shm.plans import Planner
 from ds_cpu._shm.sequencer import Sequencer
 from ds_cpu._shm.shortcut import shortcut
-from ds_cpu._shm.tracing import untraced
-from ds_cpu._shm.work import ShmWork, compiler_tracks_works
+from ds_cpu._shm.work import ShmWork
 
 _NO_TIMEOUT = timedelta(milliseconds=-1)
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_profiling = torch.autograd._profiler_enabled
 
 
 class FastMethods(BareOptions):
@@ -120,7 +117,7 @@ def _is_direct(tensor: Any, opts: Any) -> bool:
         type(tensor) in _PLAIN
         and tensor.is_cpu
         and opts.timeout == _NO_TIMEOUT
-        and not (_dispatch_modes() or _profiling() or compiler_tracks_works())
+        and not (dispatch_modes() or is_profiling() or compiler_tracks_works())
     )
 
 

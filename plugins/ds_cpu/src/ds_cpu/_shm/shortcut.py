@@ -9,27 +9,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ds_accel.tensors import layout_guard
+from ds_cpu._internals import increment_version, is_profiling, untraced
 from ds_cpu._shm import staging
 from ds_cpu._shm.calls import NAMES, Exchange, Plan, Terms
 from ds_cpu._shm.dispatch import profiled
 from ds_cpu._shm.mailbox import MISMATCH, PATIENCE, SOURCE, TARGET, WAITING, Call, Started
 from ds_cpu._shm.sequencer import Sequencer
-from ds_cpu._shm.tracing import untraced
 from ds_cpu._shm.work import ShmWork
 
 Planning = Callable[[Tensor, Any, Any], Plan]
 """Takes the target, the op and the source, and makes all the checks."""
 
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
-_profiling = torch.autograd._profiler_enabled
-_mark_modified = torch._C._increment_version
 _copy_of = Call.from_buffer_copy
 _SIZES = 256
 _LAYOUTS_PER_SIZE = 4
-_HIGH_ADDRESS = 2**40  # a freed view's address is just its offset, so a high one needs no look
+_HIGH_ADDRESS = 2**40  # a freed tensor's address is its offset, so it is tiny
 
 
 def shortcut(
@@ -51,10 +48,14 @@ def shortcut(
                 if source is not None:
                     call[SOURCE] = source.data_ptr()
                     address = min(address, call[SOURCE])
-                if backlog or _profiling() or (address < _HIGH_ADDRESS and _freed(target, source)):
+                if (
+                    backlog
+                    or is_profiling()
+                    or (address < _HIGH_ADDRESS and _freed(target, source))
+                ):
                     return in_full(target, op, source, asynchronous, learn=False)
                 if tells_autograd:
-                    _mark_modified((target,))
+                    increment_version((target,))
                 if asynchronous:
                     call[PATIENCE] = 0
                 try:
@@ -81,13 +82,12 @@ def shortcut(
             if len(known) >= _SIZES:
                 known.clear()
             ((terms, *_),) = plan
-            guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             blank = sequencer.mailbox.blank_call(terms)
             blank[PATIENCE] = sequencer.patience_ns()
-            entry = (guards.check, op, bytes(blank), terms)
+            entry = (layout_guard(tensors), op, bytes(blank), terms)
             known[target.numel()] = [entry, *known.get(target.numel(), [])][:_LAYOUTS_PER_SIZE]
         if tells_autograd:
-            _mark_modified((target,))
+            increment_version((target,))
         with profiled(NAMES[kind], [target]):
             return sequencer.submit(plan, [target], asynchronous, None)
 

@@ -8,7 +8,6 @@ may be handed to C++ is kept in `_held`, until a later look finds that nothing e
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import threading
 import time
 import weakref
@@ -18,33 +17,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError, ProcessGroup, Work
+from torch.distributed import DistBackendError, Work
 
-from ds_accel import DeviceError
-from ds_cpu._shm.tracing import untraced
+from ds_cpu._internals import compiler_tracks_works, is_shared, untraced
 from ds_cpu._shm.waiting import patiently
 
 _LOOKS = 4  # at held works, for each one that is added
 _SMALL = 4096  # elements
 _SLICE_SECONDS = 0.1
 
-compiler_tracks_works: Any = vars(torch._C._distributed_c10d)[
-    "_allow_inflight_collective_as_graph_input"
-]
-
 _held: dict[ShmWork, None] = {}
-
-# pybind11 stores an object's C++ address after Python's header. torch's counter for storages
-# reads the base class that a Work shares with them.
-_HEADER = object.__basicsize__
-_word_at = ctypes.c_void_p.from_address
-_use_count: Any = torch._C._storage_Use_Count
-
-
-def check_layout(group: ProcessGroup) -> None:
-    """Refuse a torch whose objects are not laid out as `_use_count` needs."""
-    if _word_at(id(group) + _HEADER).value != group._id():  # type: ignore[attr-defined]
-        raise DeviceError(f"ds_shm does not work with this build of torch {torch.__version__}")
 
 
 class ShmWork(Work):
@@ -90,14 +72,11 @@ class ShmWork(Work):
         _held[self] = None
         return self
 
-    def _is_shared(self) -> bool:
-        return bool(_use_count(_word_at(id(self) + _HEADER).value) > 1)
-
     def _loosen(self) -> None:
         """Large results must not linger until that look, once they have been waited for."""
         if not any(map(_is_large, self._outputs)):
             return
-        if self._is_shared():
+        if is_shared(self):
             self._outputs = [weakref.ref(t) if _is_large(t) else t for t in self._outputs]
         else:
             _held.pop(self, None)
@@ -175,9 +154,9 @@ def release_unused(limit: int | None = None) -> None:
     for reference in list(map(weakref.ref, list(_held)[:limit])):
         if (work := reference()) is None:
             continue
-        is_shared = work._is_shared()
+        was_shared = is_shared(work)
         _held.pop(work, None)
-        if not is_shared:
+        if not was_shared:
             del work
             work = reference()  # gone, unless the program has it
         if work is not None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 
-_PROMPT_VARIABLE = "_DS_INFER_PROMPT"
+from ds_accel.commands import become_a_rank
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,11 +32,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _mistake(options: argparse.Namespace) -> str | None:
-    launched = os.environ.get("WORLD_SIZE")
     if options.max_new_tokens < 1 or (options.ranks is not None and options.ranks < 1):
         return "--max-new-tokens and --ranks must be at least 1"
-    if launched and options.ranks not in (None, int(launched)):
-        return f"--ranks {options.ranks} contradicts the launcher, which started {launched}"
     if options.temperature and not 1e-6 <= options.temperature <= 1e6:
         return "--temperature must be 0, or from 1e-6 to 1e6"
     if not 0 <= options.seed < 2**32:
@@ -53,14 +48,7 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     if mistake := _mistake(options):
         parser.error(mistake)
-    if options.device:
-        os.environ["DS_ACCEL_DEVICE"] = options.device
-    if (options.ranks or 1) > 1 and "WORLD_SIZE" not in os.environ:
-        # torchrun would rewrite a prompt that holds ${local_rank}, so that goes by the environment.
-        os.environ[_PROMPT_VARIABLE] = options.prompt
-        launch = ["-m", "ds_accel", "launch", "-n", str(options.ranks), "-m", "--"]
-        os.execv(sys.executable, [sys.executable, *launch, "ds_accel", "generate", *argv])
-    options.prompt = os.environ.pop(_PROMPT_VARIABLE, options.prompt)
+    become_a_rank(parser, argv, options.ranks, options.device)
     from ds_infer._cli.generate import generate
 
     generate(options)

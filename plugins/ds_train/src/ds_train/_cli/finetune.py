@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from ds_accel.commands import become_a_rank
 from ds_train._checkpoint_folder import MANIFEST
 from ds_train._cli.options import (
     add_shared,
-    become_a_rank,
     count,
     make_parser,
     positive,
@@ -66,7 +66,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(mistake)
     for_lamb = 20 if options.optimizer.endswith("lamb") else 1
     options.lr = options.lr or (3e-4 if options.lora else 5e-5) * for_lamb
-    become_a_rank(options, argv)
+    become_a_rank(parser, argv, options.ranks, options.device)
     from ds_train._cli.language_model import LanguageModelTask
     from ds_train._cli.loop import run
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -78,8 +77,6 @@ def ranks_of(options: argparse.Namespace) -> int:
 
 def shared_mistake(options: argparse.Namespace) -> str | None:
     ranks = ranks_of(options)
-    if options.ranks not in (None, ranks):
-        return f"--ranks {options.ranks} contradicts the launcher, which started {ranks}"
     if options.batch_size < ranks * options.accumulate:
         return (
             f"--batch-size must be at least ranks x --accumulate, or {ranks * options.accumulate}"
@@ -99,12 +96,3 @@ def shared_mistake(options: argparse.Namespace) -> str | None:
         if not find_spec("matplotlib"):
             return "--plot needs matplotlib; install it"
     return None
-
-
-def become_a_rank(options: argparse.Namespace, argv: Sequence[str]) -> None:
-    """Returns in a process that is to train. Any other turns into the launcher."""
-    if options.device:
-        os.environ["DS_ACCEL_DEVICE"] = options.device
-    if (options.ranks or 1) > 1 and "WORLD_SIZE" not in os.environ:
-        launch = ["-m", "ds_accel", "launch", "-n", str(options.ranks), "-m", "--"]
-        os.execv(sys.executable, [sys.executable, *launch, "ds_accel", options.command, *argv])

@@ -6,7 +6,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ds_train._cli.options import add_shared, become_a_rank, count, make_parser, shared_mistake
+from ds_accel.commands import become_a_rank
+from ds_train._cli.options import add_shared, count, make_parser, shared_mistake
 
 _TEXT_MODEL = {
     "context": (64, "bytes in a sequence"),
@@ -44,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     if mistake := shared_mistake(options) or _mistake(options):
         parser.error(mistake)
     options.lr = options.lr or (3e-2 if options.optimizer.endswith("lamb") else 3e-3)
-    become_a_rank(options, argv)
+    become_a_rank(parser, argv, options.ranks, options.device)
     from ds_train._cli.image import ImageTask
     from ds_train._cli.loop import run
     from ds_train._cli.text import TextTask

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ds_accel import ops
 from ds_accel.distributed import ensure_process_group
+from ds_accel.tensors import check_disjoint, check_plain, check_writable
 from ds_train._onebit.idle import Idle
 
 _SCALE_BYTES = 4
@@ -46,10 +46,14 @@ class CompressedBackend:
         What the estimate misses stays in the two error buffers and is added to later calls. A
         non-finite value on any rank makes the result NaN, and never enters a buffer.
         """
+        check_plain(tensor, "the tensor")
         own_length = self._chunks(tensor.numel())[self.rank]
         worker_error = _leading(worker_error, tensor.numel(), "worker_error", tensor)
         server_error = _leading(server_error, own_length, "server_error", tensor)
-        _check_apart(tensor, worker_error, server_error)
+        check_writable(tensor, "the tensor")
+        check_disjoint(
+            [(tensor, "the tensor"), (worker_error, "worker_error"), (server_error, "server_error")]
+        )
         flat = tensor.detach().contiguous().view(-1)
         if len(flat):
             self._average(flat, worker_error, server_error, Idle())
@@ -105,18 +109,6 @@ def _leading(buffer: Tensor, count: int, name: str, tensor: Tensor) -> Tensor:
     if buffer.numel() < count or not buffer.is_contiguous():
         raise ValueError(f"{name} must be {count} contiguous elements; see error_buffers()")
     return buffer.view(-1)[:count]
-
-
-def _check_apart(tensor: Tensor, worker_error: Tensor, server_error: Tensor) -> None:
-    if any(
-        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-    ):
-        raise ValueError("the tensor has elements that share memory, so it cannot be updated")
-    spans = sorted(
-        (t.data_ptr(), t.nbytes) for t in (tensor, worker_error, server_error) if t.numel()
-    )
-    if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
-        raise ValueError("the tensor and its two error buffers must not share memory")
 
 
 def _compress(values: Tensor, error: Tensor, idle: Idle) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
 from ds_accel import DsAccelError
+from ds_accel.distributed import broadcast, require_agreement
 from ds_train._onebit import checks, state_dicts, waking
 from ds_train._onebit.backend import CompressedBackend
 from ds_train._onebit.idle import Idle
 from ds_train._onebit.slot import Slot
-from ds_train._process_group import require_agreement
 
 _HEADER = struct.Struct("<fI?")  # gradient norm, step number, whether a dormant element wakes
 _SPARSE = -1.0  # in place of a norm
@@ -149,6 +149,8 @@ class CompressedOptimizer(Optimizer):
             self._average_exactly(list(active.values()), factor)
             return
         factor *= self._clipping(norm)
+        for slot in active.values():
+            slot.follow_settings()
         if wakes:
             waking.wake(active, factor, self._backend)
         self._compressed_step(list(active.values()), factor)
@@ -230,9 +232,8 @@ class CompressedOptimizer(Optimizer):
             [*facts, *(f"{p.dtype} of shape {tuple(p.shape)}" for p in params)], group
         )
         for param in params:
-            staged = param.detach().contiguous()
-            dist.broadcast(staged, group=group, group_src=0)
-            param.detach().copy_(staged)
+            broadcast(param, group=group)
+        torch.autograd.graph.increment_version(params)
         self._adopted += params
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ds_accel import DsAccelError
+from ds_train import _internals
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SHARDED = "1-bit optimizers need whole parameters and state on every rank, so not ZeRO stages 1-3"
@@ -44,7 +45,7 @@ def check_group(group: dict[str, Any]) -> None:
 
 def check_params(params: Sequence[Tensor]) -> None:
     for param in params:
-        if hasattr(param, "placements") or vars(param).keys() & {"ds_id", "_fsdp_flattened"}:
+        if hasattr(param, "placements") or "ds_id" in vars(param) or _internals.is_flattened(param):
             raise ValueError(f"a parameter is sharded; {_SHARDED}")
         if param.dtype not in _DTYPES:
             raise TypeError(f"a parameter is {param.dtype}, not float32, bfloat16 or float16")

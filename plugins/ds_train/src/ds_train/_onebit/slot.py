@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_accel.optim import repair_master
+
+_SETTINGS = "denominator_settings"  # those with which the momentum was last divided
+
 
 class Slot:
     """`work` is this parameter's part of the flat float32 buffer that the ranks exchange.
@@ -39,14 +43,28 @@ class Slot:
 
     @functools.cached_property
     def denominator(self) -> Tensor:
-        steps, eps = max(self.state["variance_step"], 1), self.group["eps"]
-        variance: Tensor = self.state["exp_avg_sq"] * self.unbias(1, steps)
-        root = (
-            variance.add_(eps).sqrt_()
-            if self.group["eps_inside_sqrt"]
-            else variance.sqrt_().add_(eps)
-        )
+        """It follows from the state alone, so it is the same on every rank and after a resume."""
+        beta2, eps, is_inside, corrects = self.state.setdefault(_SETTINGS, self._settings())
+        correction = 1 / (1 - beta2 ** max(self.state["variance_step"], 1)) if corrects else 1
+        variance: Tensor = self.state["exp_avg_sq"] * correction
+        root = variance.add_(eps).sqrt_() if is_inside else variance.sqrt_().add_(eps)
         return root if eps else root.masked_fill_(root == 0, 1)
+
+    def follow_settings(self) -> None:
+        """If the group's settings change the denominator, restate what is held over it."""
+        if self.state.setdefault(_SETTINGS, self._settings()) == self._settings():
+            return
+        before = self.denominator
+        self.variance_changed()
+        ratio = before.div_(self.denominator)
+        self.momentum.mul_(ratio)
+        if "fresh_variance" in self.state:
+            self.state["fresh_variance"].mul_(ratio).mul_(ratio)
+
+    def _settings(self) -> list[Any]:
+        group = self.group
+        flags = bool(group["eps_inside_sqrt"]), bool(group["bias_correction"])
+        return [float(group["betas"][1]), float(group["eps"]), *flags]
 
     @functools.cached_property
     def dormant(self) -> Tensor:
@@ -55,6 +73,7 @@ class Slot:
         return positions
 
     def variance_changed(self) -> None:
+        self.state[_SETTINGS] = self._settings()
         for name in ("denominator", "dormant"):
             vars(self).pop(name, None)
 
@@ -96,10 +115,7 @@ class Slot:
             return self.param
         if "master" not in self.state:
             self.state["master"] = self.param.float().contiguous()
-        master: Tensor = self.state["master"]
-        return torch.where(
-            master.to(self.param.dtype) == self.param, master, self.param, out=master
-        )
+        return repair_master(self.state["master"], self.param)
 
     def publish(self, weight: Tensor) -> None:
         if weight is not self.param:

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from ds_train import _buffers
+from ds_accel.distributed import broadcast
+from ds_accel.optim import repair_master
+from ds_accel.tensors import local_shard
 from ds_train._optimizers.parts import (
     Groups,
     is_elementwise,
@@ -134,7 +136,9 @@ class AdaptedOptimizer(Optimizer):
         if self.max_grad_norm is None or not params:
             return True
         grads: list[Any] = [param.grad for param in params]
-        values = [grad.coalesce().values() if grad.is_sparse else _local(grad) for grad in grads]
+        values = [
+            grad.coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads
+        ]
         norms = [torch.linalg.vector_norm(part, dtype=wide(part.dtype)) for part in values]
         squares = torch.stack(norms).square().sum()
         if isinstance(grads[0], DTensor):
@@ -144,11 +148,11 @@ class AdaptedOptimizer(Optimizer):
         self.step_skipped = not math.isfinite(norm)
         if not self.step_skipped and norm > self.max_grad_norm:
             for grad in grads:
-                _local(grad).mul_(self.max_grad_norm / (norm + 1e-6))
+                local_shard(grad).mul_(self.max_grad_norm / (norm + 1e-6))
         return not self.step_skipped
 
     def _update(self, params: list[Tensor]) -> None:
-        view = _local if self.steps_shards else _whole
+        view = local_shard if self.steps_shards else _whole
         stand_ins: dict[Tensor, Tensor] = {}
         for param in params:
             weight, grad = view(param), view(param.grad)  # all ranks take part in a gather
@@ -166,14 +170,11 @@ class AdaptedOptimizer(Optimizer):
 
     def _stand_in(self, param: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         state = self.state.get(param, {})
-        state.update({key: _local(value) for key, value in state.items()})
+        state.update({key: local_shard(value) for key, value in state.items()})
         master = state.pop(_MASTER, None)  # optimizers take a state that is not empty as started
         if wide(param.dtype) != param.dtype:
-            if master is None:
-                master = weight.float()
-            else:  # a weight that the user has written wins
-                torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
-            weight, grad = master, grad.float()
+            weight = weight.float() if master is None else repair_master(master, weight)
+            grad = grad.float()
         if weight is not param:
             weight = weight.detach().requires_grad_()
             weight.grad = grad
@@ -200,20 +201,16 @@ class AdaptedOptimizer(Optimizer):
             whole = torch.empty(param.shape, dtype=param.dtype, device=param.device)
             if stand_in is not None:
                 whole.copy_(stand_in)
-            _buffers.broadcast(whole, self._owners[param])
+            broadcast(whole, self._owners[param])
             mesh, placements = param.device_mesh, param.placements
-            _local(param).copy_(
-                _local(distribute_tensor(whole, mesh, placements, src_data_rank=None))
+            local_shard(param).copy_(
+                local_shard(distribute_tensor(whole, mesh, placements, src_data_rank=None))
             )
             return
         if stand_in is not None and stand_in.dtype != param.dtype:
-            _local(param).copy_(stand_in)
+            local_shard(param).copy_(stand_in)
         if self._has_owners:
-            _buffers.broadcast(param, self._owners[param])
-
-
-def _local(tensor: Any) -> Any:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+            broadcast(param, self._owners[param])
 
 
 def _whole(tensor: Any) -> Any:

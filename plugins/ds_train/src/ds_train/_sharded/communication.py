@@ -11,12 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
-    DefaultAllGather,
-    DefaultReduceScatter,
-)
 
 from ds_accel import DsAccelError
+from ds_train import _internals
+from ds_train._internals import fsdp
 
 DIFFERENT_UNITS = (
     "ranks ran different blocks of the model, which stages 2 and 3 cannot shard apart; make the "
@@ -42,9 +40,9 @@ class Communication:
         self.route = 0
         self._storages: list[torch.UntypedStorage] = []
         for number, module in enumerate(modules, start=1):
-            gather = _Recorded(DefaultAllGather(), self, 2 * number)
-            scatter = _Recorded(DefaultReduceScatter(), self, 2 * number + 1)
-            if device.type == "cpu":
+            gather = _Recorded(fsdp.DefaultAllGather(), self, 2 * number)
+            scatter = _Recorded(fsdp.DefaultReduceScatter(), self, 2 * number + 1)
+            if device.type == "cpu" and _internals.counts_uses():
                 gather.allocators = itertools.repeat(self._allocate)
                 # A reduction asks for its input and then its output. That one lives on as the
                 # gradients, so it is left to malloc, where it can replace weights just freed.
@@ -57,7 +55,7 @@ class Communication:
         same size, so the heap would grow by whole models."""
         needed = math.prod(size) * dtype.itemsize
         for storage in self._storages:
-            if storage.nbytes() == needed and torch._C._storage_Use_Count(storage._cdata) == 1:
+            if storage.nbytes() == needed and _internals.is_unused(storage):
                 break
         else:
             storage = torch.UntypedStorage(needed, device=device)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ds_accel import DsAccelError
-from ds_train import _hooks
+from ds_train import _hooks, _internals
+from ds_train._internals.fsdp import Unit
 from ds_train._process_group import extremes, fingerprint
 from ds_train._sharded.communication import DIFFERENT_UNITS, Communication, explaining_mismatch
-from ds_train._sharded.unit import Unit
 
 _AFTER_FORWARD, _BEFORE_BACKWARD, _AFTER_BACKWARD = range(3)
 
@@ -116,16 +116,16 @@ class Gradients:
         self.running = True
         for unit in self._units:
             unit.show(gathered=True)  # activation checkpointing runs modules again
-        _hooks.after_backward(self._allow_reductions)
+        _internals.after_backward(self._allow_reductions)
         self._units[0].queue_final_reduction()
-        _hooks.after_backward(self._end)
+        _internals.after_backward(self._end)
         if self.checks:
             self._used = {key for key, param in self._real() if param.grad is not None}
             self._put_off_disputed_units()
 
     def _put_off_disputed_units(self) -> None:
         """Units that only some ranks' losses reach are reduced at the end, in a fixed order."""
-        reached = [any(map(_hooks.will_reach, nodes.values())) for nodes in self._nodes]
+        reached = [any(map(_internals.will_reach, nodes.values())) for nodes in self._nodes]
         _, everywhere, somewhere = self._compare(_BEFORE_BACKWARD, reached)
         if everywhere == somewhere:
             return

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ds_accel import DsAccelError
+from ds_train import _internals
+from ds_train._internals.fsdp import Unit, impl_of
 from ds_train._sharded.communication import explaining_mismatch
-from ds_train._sharded.unit import Unit
 from ds_train._units import mixed_dtypes
 
 _USE_EXPORT = "call ds_train.export(folder, model) on every rank"
@@ -29,22 +30,22 @@ class Roster:
     def check(self) -> None:
         places = dict(place for unit in self._units for place in unit.places())
         for module in self._model.modules():
-            for name, param in module._parameters.items():
+            for name, param in _internals.own_parameters(module).items():
                 expected = places.get((module, name))
                 if param is not expected and (expected is not None or _trains(param)):
                     self._refuse(
                         module, name, "was added or replaced after prepare(); do it before"
                     )
                 if expected is not None:
-                    storage = self._storages.get((id(expected), expected._cdata))
+                    storage = self._storages.get((id(expected), impl_of(expected)))
                     if storage is not None and storage is not expected.untyped_storage():
                         reason = "was given new .data, which its shards lose; use .data.copy_()"
                         self._refuse(module, name, reason)
-        seen = [(param._cdata, param.requires_grad) for param in places.values()]
+        seen = [(impl_of(param), param.requires_grad) for param in places.values()]
         if seen != self._seen:
             self._follow_changes()
             self._seen = seen
-            self._storages = {(id(p), p._cdata): p.untyped_storage() for p in places.values()}
+            self._storages = {(id(p), impl_of(p)): p.untyped_storage() for p in places.values()}
 
     def _follow_changes(self) -> None:
         names = {param: name for name, param in self._model.named_parameters()}
@@ -76,7 +77,7 @@ def install(model: Any) -> None:
         if next(module.parameters(), None) is None:
             continue
         module.__deepcopy__ = module.__reduce_ex__ = _refuse_copy
-        if module._parameters:
+        if _internals.own_parameters(module):
             module.register_load_state_dict_pre_hook(_take_own_rows)
         if hasattr(module, "save_pretrained"):
             module.save_pretrained = _pointing_to_export(module)
@@ -123,7 +124,7 @@ def _pointing_to_export(module: Any) -> Callable[..., Any]:
 
 def _take_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Lets `load_state_dict` take whole tensors."""
-    for name, param in module._parameters.items():
+    for name, param in _internals.own_parameters(module).items():
         value: Any = state.get(prefix + name)
         is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
         if isinstance(param, DTensor) and is_whole and value.shape == param.shape:

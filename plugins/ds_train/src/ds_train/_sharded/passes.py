@@ -16,15 +16,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from ds_train import _buffers, _hooks
+from ds_train import _buffers, _hooks, _internals
+from ds_train._internals.fsdp import Unit, base_of
 from ds_train._process_group import extremes
 from ds_train._sharded.communication import explaining_mismatch
 from ds_train._sharded.gradients import Gradients
 from ds_train._sharded.guards import Roster
-from ds_train._sharded.unit import Unit
 
 
 class Passes:
@@ -112,7 +111,7 @@ class Passes:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, unit: Unit, caller: object, args: Any, kwargs: Any) -> Any:
-        in_backward = _hooks.current_backward() != _hooks.NO_BACKWARD
+        in_backward = _internals.current_backward() != _hooks.NO_BACKWARD
         # A unit that is entered twice was interrupted, with no chance to leave.
         is_outermost = not in_backward and (self._outermost is None or unit.caller is not None)
         if is_outermost:
@@ -193,11 +192,13 @@ def _without_views(output: Any) -> Any:
     def is_borrowed(leaf: object) -> bool:
         if not isinstance(leaf, Tensor):
             return False
-        base = leaf._base
+        base = base_of(leaf)
         if base is None:
             return isinstance(leaf, nn.Parameter)
         return leaf.requires_grad or isinstance(base, nn.Parameter)
 
-    if not any(map(is_borrowed, tree_leaves(output))):
+    if not any(map(is_borrowed, _internals.pytree.tree_leaves(output))):
         return output
-    return tree_map_only(Tensor, lambda t: t.clone() if is_borrowed(t) else t, output)
+    return _internals.pytree.tree_map_only(
+        Tensor, lambda t: t.clone() if is_borrowed(t) else t, output
+    )

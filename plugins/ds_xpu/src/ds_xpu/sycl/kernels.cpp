@@ -7,10 +7,10 @@
 namespace experimental = sycl::ext::oneapi::experimental;
 using i64 = long long;
 
-// Every kernel takes the same argument: _runtime.py fills it and shim.cpp passes it on.
+// Every kernel takes the same argument. _runtime.py reads this declaration and fills it by name.
 struct Arguments {
-    i64 whole[8];
-    float real[10];
+    i64 table, count, grads, grad_dtype, dtype, sums, grad_factor, lr_tensor, values, bits;
+    float lr, sign, l2, decay, rest1, rest2, log_beta1, log_beta2, eps;
 };
 
 enum { F32, BF16, F16 };
@@ -47,12 +47,12 @@ static void store(i64 address, i64 dtype, i64 i, float value) {
     else at<unsigned short>(address)[i] = narrow(value, dtype);
 }
 
-// The block of one tensor that this work-group takes. whole[0] is the table, and [1] its width.
+// The block of one tensor that this work-group takes.
 struct Block {
     const i64 *table;
     i64 count, tensor = 0, begin, end;
 
-    explicit Block(const Arguments &a) : table(at<i64>(a.whole[0])), count(a.whole[1]) {
+    explicit Block(const Arguments &a) : table(at<i64>(a.table)), count(a.count) {
         i64 group = item().get_group(0);
         for (i64 high = count; high - tensor > 1;) {
             i64 middle = (tensor + high) / 2;
@@ -72,17 +72,17 @@ static float grad_factor(i64 address) { return address ? *at<float>(address) : 1
 // the sum, or if that overflows, the sum after scaling each element by 2^-80.
 KERNEL(sum_squares) {
     Block block(a);
-    i64 grad = at<i64>(a.whole[2])[block.tensor];
+    i64 grad = at<i64>(a.grads)[block.tensor];
     float plain = 0, scaled = 0;
     for (i64 i = block.begin; i < block.end; i += item().get_local_range(0)) {
-        float x = load(grad, a.whole[3], i);
+        float x = load(grad, a.grad_dtype, i);
         plain += x * x;
         scaled += (x * 0x1p-80f) * (x * 0x1p-80f);
     }
     plain = sycl::reduce_over_group(item().get_group(), plain, sycl::plus<float>());
     scaled = sycl::reduce_over_group(item().get_group(), scaled, sycl::plus<float>());
     if (item().get_local_id(0) == 0) {
-        float *sums = at<float>(a.whole[4]) + 2 * item().get_group(0);
+        float *sums = at<float>(a.sums) + 2 * item().get_group(0);
         sums[0] = sycl::isinf(plain) ? 0 : plain;
         sums[1] = sycl::isinf(plain) ? scaled : 0;
     }
@@ -90,36 +90,36 @@ KERNEL(sum_squares) {
 
 // whole: table, count, grad factor
 KERNEL(count_step) {
-    i64 tensor = item().get_global_id(0), count = a.whole[1];
-    if (tensor < count && !sycl::isnan(grad_factor(a.whole[2])))
-        *at<float>(at<i64>(a.whole[0])[STEPS * count + tensor]) += 1;
+    i64 tensor = item().get_global_id(0), count = a.count;
+    if (tensor < count && !sycl::isnan(grad_factor(a.grad_factor)))
+        *at<float>(at<i64>(a.table)[STEPS * count + tensor]) += 1;
 }
 
 // whole: table, count, grads, grad dtype, param dtype, grad factor, lr tensor
 // real: lr, sign, l2, decay, 1 - beta1, 1 - beta2, log beta1, log beta2, eps
 KERNEL(update) {
-    float factor = grad_factor(a.whole[5]) * a.real[1];
+    float factor = grad_factor(a.grad_factor) * a.sign;
     if (sycl::isnan(factor)) return;
     Block block(a);
-    i64 grads = at<i64>(a.whole[2])[block.tensor], params = block.row(PARAMS), dtype = a.whole[4];
+    i64 grads = at<i64>(a.grads)[block.tensor], params = block.row(PARAMS), dtype = a.dtype;
     float *masters = at<float>(block.row(MASTERS)), *peaks = at<float>(block.row(PEAKS));
     float *firsts = at<float>(block.row(FIRSTS)), *seconds = at<float>(block.row(SECONDS));
-    float lr = a.whole[6] ? *at<float>(a.whole[6]) : a.real[0], step = *at<float>(block.row(STEPS));
-    float l2 = a.real[2], keep = 1 - lr * a.real[3], rest1 = a.real[4], rest2 = a.real[5];
+    float lr = a.lr_tensor ? *at<float>(a.lr_tensor) : a.lr, step = *at<float>(block.row(STEPS));
+    float l2 = a.l2, keep = 1 - lr * a.decay, rest1 = a.rest1, rest2 = a.rest2;
     // expm1 keeps 1 - beta^step accurate without doubles.
-    float step_size = lr / -sycl::expm1(step * a.real[6]);
-    float unbias2 = 1 / sycl::sqrt(-sycl::expm1(step * a.real[7]));
+    float step_size = lr / -sycl::expm1(step * a.log_beta1);
+    float unbias2 = 1 / sycl::sqrt(-sycl::expm1(step * a.log_beta2));
     bool amsgrad = block.row(PEAKS) != 0;
     for (i64 i = block.begin; i < block.end; i += item().get_local_range(0)) {
         float weight = load(params, dtype, i);
         // A master that no longer rounds to its parameter is stale: the user wrote the latter.
         if (dtype != F32 && widen(narrow(masters[i], dtype), dtype) == weight) weight = masters[i];
-        float grad = load(grads, a.whole[3], i) * factor;
+        float grad = load(grads, a.grad_dtype, i) * factor;
         if (l2 != 0) grad += weight * l2;
         float first = firsts[i] = firsts[i] * (1 - rest1) + grad * rest1;
         float second = seconds[i] = seconds[i] * (1 - rest2) + grad * rest2 * grad;
         if (amsgrad) peaks[i] = second = peaks[i] > second || sycl::isnan(peaks[i]) ? peaks[i] : second;
-        weight = weight * keep - first * step_size / (sycl::sqrt(second) * unbias2 + a.real[8]);
+        weight = weight * keep - first * step_size / (sycl::sqrt(second) * unbias2 + a.eps);
         if (dtype != F32) masters[i] = weight;
         store(params, dtype, i, weight);
     }
@@ -127,19 +127,19 @@ KERNEL(update) {
 
 // whole, for both: values, bits, count, dtype
 KERNEL(packbits) {
-    i64 byte = item().get_global_id(0), count = a.whole[2];
+    i64 byte = item().get_global_id(0), count = a.count;
     if (byte * 8 >= count) return;
     unsigned packed = 0;
     for (i64 i = byte * 8; i < sycl::min(byte * 8 + 8, count); i++) {
         // On the bits, since a device may flush subnormals: +0 to +inf, or -0.
-        unsigned bits = sycl::bit_cast<unsigned>(load(a.whole[0], a.whole[3], i));
+        unsigned bits = sycl::bit_cast<unsigned>(load(a.values, a.dtype, i));
         packed |= unsigned(bits <= 0x7f800000 || bits == 0x80000000) << (7 - i % 8);
     }
-    at<unsigned char>(a.whole[1])[byte] = packed;
+    at<unsigned char>(a.bits)[byte] = packed;
 }
 
 KERNEL(unpackbits) {
     i64 i = item().get_global_id(0);
-    if (i < a.whole[2])
-        store(a.whole[0], a.whole[3], i, at<unsigned char>(a.whole[1])[i / 8] >> (7 - i % 8) & 1 ? 1 : -1);
+    if (i < a.count)
+        store(a.values, a.dtype, i, at<unsigned char>(a.bits)[i / 8] >> (7 - i % 8) & 1 ? 1 : -1);
 }

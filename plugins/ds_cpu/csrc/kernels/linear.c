@@ -1,10 +1,20 @@
-/* x times the transposed weight, which is read once, as it lies, and widened on the way.
+/* x times the transposed weight, which is read once, in its own layout, and widened on the way.
  *
  * A few rows of x are dot products, bound by memory. More are a tiled product whose vectors run
  * along the rows of x, so that only x, the small operand, has to be transposed. */
-#pragma once
-
 #include "maths.h"
+
+DS_CONSTANT(DS_TOKENS, 128); /* rows of x that are taken at a time */
+enum { DS_OUTPUTS = 12 };    /* outputs that a thread is given at a time */
+
+/* `scratch` has `inputs` floats for each row of x, counting at most DS_TOKENS rows and rounding up
+ * to a multiple of 32. */
+DS_STRUCT(ds_linear_args,
+    const char *x, *weight;
+    char *out;
+    float *scratch;
+    int64_t dtype, rows, outputs, inputs;
+);
 
 enum {
     STRANDS = 4,                      /* rows of the weight in one set of dot products */
@@ -17,8 +27,8 @@ enum {
 DS_INLINE int is_thin(const ds_linear_args *a) { return a->rows <= TILE * 3 / 4; }
 
 /* Widens 16 inputs at a time into the scratch: as rows if thin, else as [tile][input][TILE]. */
-static void linear_pack(void *args, int64_t begin, int64_t end) {
-    const ds_linear_args a = *(ds_linear_args *)args;
+static void linear_pack(const void *args, int64_t begin, int64_t end) {
+    const ds_linear_args a = *(const ds_linear_args *)args;
     int64_t rows = is_thin(&a) ? a.rows : (a.rows + TILE - 1) / TILE * TILE;
     for (int64_t group = 0; group < rows; group += TILE)
         for (int64_t at = begin * 16; at < ds_min(end * 16, a.inputs); at += LANES)
@@ -40,7 +50,7 @@ static void linear_pack(void *args, int64_t begin, int64_t end) {
 
 /* Where a weight row starts. Past the last, it is the last again, and the result is dropped. */
 DS_INLINE const char *weight_row(const ds_linear_args *a, int dtype, int64_t output) {
-    return a->weight + ds_min(output, a->outputs - 1) * a->inputs * ds_width(dtype);
+    return a->weight + ds_min(output, a->outputs - 1) * a->inputs * ds_element_size(dtype);
 }
 
 /* STRANDS weight rows, from far-apart parts of a thread's range. Memory serves several long
@@ -73,7 +83,7 @@ static __attribute__((noinline)) void finish_dots(const ds_linear_args *a, vec s
 }
 
 DS_INLINE void dots(const ds_linear_args *a, const strands *s, int dtype, int rows, int64_t row) {
-    const int64_t line = 64 / ds_width(dtype), inputs = a->inputs;
+    const int64_t line = 64 / ds_element_size(dtype), inputs = a->inputs;
     vec sums[3][STRANDS] = {0}, copy[3][STRANDS];
     int64_t at = 0;
     for (; at + line <= inputs; at += line) {
@@ -128,7 +138,7 @@ static __attribute__((noinline)) void multiply_tile(float (*sums)[DS_TOKENS], in
 
 DS_INLINE void tiled_block(const ds_linear_args *a, int dtype, int64_t first, int64_t outputs) {
     _Alignas(64) float sums[BLOCK][DS_TOKENS], panel[PANEL][DEPTH];
-    const int64_t width = ds_width(dtype), stride = a->inputs * width;
+    const int64_t element_size = ds_element_size(dtype), stride = a->inputs * element_size;
     for (int n = 0; n < BLOCK; n++) memset(sums[n], 0, (a->rows + TILE - 1) / TILE * TILE * 4);
     for (int64_t input = 0; input < a->inputs; input += DEPTH) {
         int64_t depth = ds_min(DEPTH, a->inputs - input);
@@ -138,13 +148,14 @@ DS_INLINE void tiled_block(const ds_linear_args *a, int dtype, int64_t first, in
                 EACH_VECTOR(depth, store(panel[k], DS_F32, at, LANES,
                                          load(weights, dtype, input + at, count)));
             }
-            const char *next =
-                n + PANEL < outputs ? weight_row(a, dtype, first + n + PANEL) + input * width
-                : input + DEPTH < a->inputs ? weight_row(a, dtype, first) + (input + DEPTH) * width
-                                            : weight_row(a, dtype, first + outputs);
+            const char *next = weight_row(a, dtype, first + outputs);
+            if (n + PANEL < outputs)
+                next = weight_row(a, dtype, first + n + PANEL) + input * element_size;
+            else if (input + DEPTH < a->inputs)
+                next = weight_row(a, dtype, first) + (input + DEPTH) * element_size;
             for (int64_t row = 0; row < a->rows; row += TILE)
                 multiply_tile(sums + n, row, panel, a->scratch + row * a->inputs + input * TILE,
-                              depth, next, stride, row ? 0 : DEPTH * width / 64 + 1);
+                              depth, next, stride, row ? 0 : DEPTH * element_size / 64 + 1);
         }
     }
     for (int64_t row = 0; row < a->rows; row++)
@@ -155,11 +166,22 @@ DS_INLINE void tiled_block(const ds_linear_args *a, int dtype, int64_t first, in
         });
 }
 
-static void linear(void *args, int64_t first_group, int64_t end_group) {
-    const ds_linear_args a = *(ds_linear_args *)args;
+static void linear(const void *args, int64_t first_group, int64_t end_group) {
+    const ds_linear_args a = *(const ds_linear_args *)args;
     int64_t begin = first_group * DS_OUTPUTS, end = ds_min(end_group * DS_OUTPUTS, a.outputs);
     if (is_thin(&a)) FOR_DTYPE(a.dtype, D, thin_product(&a, D, begin, end))
     else
         for (; begin < end; begin += BLOCK)
             FOR_DTYPE(a.dtype, D, tiled_block(&a, D, begin, ds_min(BLOCK, end - begin)))
+}
+
+DS_ENTRY(linear, ds_linear_args) {
+    for (int64_t row = 0; row < args->rows; row += DS_TOKENS) {
+        ds_linear_args part = *args;
+        part.rows = ds_min(DS_TOKENS, args->rows - row);
+        part.x += row * args->inputs * ds_element_size(args->dtype);
+        part.out += row * args->outputs * ds_element_size(args->dtype);
+        ds_parallel(linear_pack, &part, (args->inputs + 15) / 16, part.rows > 8 ? threads : 1);
+        ds_parallel(linear, &part, (args->outputs - 1) / DS_OUTPUTS + 1, threads);
+    }
 }

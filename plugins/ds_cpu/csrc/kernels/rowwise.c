@@ -1,10 +1,19 @@
 /* Layer norm, GELU and residual kernels, over a range of rows. */
-#pragma once
-
 #include "maths.h"
 
+/* Each op uses the fields that its declaration names. */
+DS_STRUCT(ds_rows_args,
+    void *x;
+    const void *x_bias;
+    float *residual;
+    const void *weight, *bias;
+    void *out;
+    int64_t dtype, x_dtype, rows, hidden_size;
+    double eps;
+);
+
 DS_INLINE void add_row(ds_rows_args a, int dtype, int64_t start) {
-    EACH_VECTOR(a.width, {
+    EACH_VECTOR(a.hidden_size, {
         vec sum = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
         store(a.residual, DS_F32, start + at, count,
               sum + load(a.residual, DS_F32, start + at, count));
@@ -14,14 +23,14 @@ DS_INLINE void add_row(ds_rows_args a, int dtype, int64_t start) {
 /* The mean comes first, since a sum of squares would lose the variance to a large one. */
 DS_INLINE void norm_row(ds_rows_args a, const void *x, int x_dtype, int dtype, int64_t start) {
     vec sum = {0}, squares = {0};
-    EACH_VECTOR(a.width, sum += load(x, x_dtype, start + at, count));
-    float mean = lane_sum(sum) / a.width;
-    EACH_VECTOR(a.width, {
+    EACH_VECTOR(a.hidden_size, sum += load(x, x_dtype, start + at, count));
+    float mean = lane_sum(sum) / a.hidden_size;
+    EACH_VECTOR(a.hidden_size, {
         vec centred = load(x, x_dtype, start + at, count) - mean;
         squares += choose(first_lanes(count), centred * centred, splat(0));
     });
-    float scale = 1 / sqrtf(lane_sum(squares) / a.width + (float)a.eps);
-    EACH_VECTOR(a.width, {
+    float scale = 1 / sqrtf(lane_sum(squares) / a.hidden_size + (float)a.eps);
+    EACH_VECTOR(a.hidden_size, {
         vec unit = (load(x, x_dtype, start + at, count) - mean) * scale;
         vec y = fused(unit, load(a.weight, dtype, at, count), load(a.bias, dtype, at, count));
         store(a.out, dtype, start + at, count, y);
@@ -37,14 +46,14 @@ DS_INLINE void add_and_norm_row(ds_rows_args a, int dtype, int64_t start) {
 }
 
 /* With no residual it only normalises, and with no `out` it only adds. */
-static void add_and_norm(void *args, int64_t row, int64_t end) {
-    const ds_rows_args a = *(ds_rows_args *)args;
-    for (; row < end; row++) FOR_DTYPE(a.dtype, D, add_and_norm_row(a, D, row * a.width))
+static void add_and_norm(const void *args, int64_t row, int64_t end) {
+    const ds_rows_args a = *(const ds_rows_args *)args;
+    for (; row < end; row++) FOR_DTYPE(a.dtype, D, add_and_norm_row(a, D, row * a.hidden_size))
 }
 
 /* (1 + tanh(u)) / 2 is 1 / (1 + e^-2u). */
 DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
-    EACH_VECTOR(a.width, {
+    EACH_VECTOR(a.hidden_size, {
         vec x = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
         vec power =
             x * fused(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
@@ -53,7 +62,15 @@ DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
     });
 }
 
-static void bias_gelu(void *args, int64_t row, int64_t end) {
-    const ds_rows_args a = *(ds_rows_args *)args;
-    for (; row < end; row++) FOR_DTYPE(a.dtype, D, gelu_row(a, D, row * a.width))
+static void bias_gelu(const void *args, int64_t row, int64_t end) {
+    const ds_rows_args a = *(const ds_rows_args *)args;
+    for (; row < end; row++) FOR_DTYPE(a.dtype, D, gelu_row(a, D, row * a.hidden_size))
+}
+
+DS_ENTRY(add_and_norm, ds_rows_args) {
+    ds_each_row(add_and_norm, args, args->rows, args->hidden_size, threads);
+}
+
+DS_ENTRY(bias_gelu, ds_rows_args) {
+    ds_each_row(bias_gelu, args, args->rows, args->hidden_size, threads);
 }

@@ -1,6 +1,4 @@
 /* Elementwise reductions. 16-bit values are combined in fp32 and rounded once. */
-#pragma once
-
 #include "simd.h"
 
 DS_INLINE vec combine(vec a, vec b, int op) {
@@ -75,7 +73,8 @@ static void reduce_doubles(void *out, const void *const *sources, int n, int op,
     for (int64_t at = 0; op == DS_AVG && at < count; at++) ((double *)out)[at] /= n;
 }
 
-static void reduce(void *out, const void *const *sources, int n, int dtype, int op, int64_t count) {
+DS_EXPORT void DS_IN_VARIANT(reduce)(void *out, const void *const *sources, int n, int dtype,
+                                     int op, int64_t count) {
     if (dtype == DS_BOOL && op == DS_SUM) op = DS_BOR; /* a bool's byte must stay 0 or 1 */
     if (dtype == DS_F64) {
         reduce_doubles(out, sources, n, op, count);

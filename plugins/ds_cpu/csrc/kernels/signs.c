@@ -1,8 +1,18 @@
-/* 1-bit compression with error feedback, and its inverse. Runs start on whole bytes of bits. */
-#pragma once
+/* 1-bit compression with error feedback, and its inverse. Runs start on whole bytes of bits.
+ * Spans depend on the count alone, so the scale does not depend on the threads. */
+#include "squares.h"
+#include "words.h"
 
-#include "adam.h"
-#include "bits.h"
+enum { MAX_SPANS = 1024, SPAN_UNIT = 65536 };
+
+/* Compressing reads `values` and fills one row of bits and one scale. Averaging is the reverse. */
+DS_STRUCT(ds_signs_run,
+    void *values;
+    float *error, *scales;
+    uint8_t *bits;
+    int64_t dtype, count, rows, row_bytes;
+    int64_t counted; /* the elements that the scale is spread over */
+);
 
 DS_INLINE vec corrected(const ds_signs_run *r, int dtype, int64_t at, int64_t count) {
     return load(r->values, dtype, at, count) + load(r->error, DS_F32, at, count);
@@ -71,4 +81,41 @@ static void average_signs(const ds_signs_run *run, int64_t at, int64_t end) {
     ds_signs_run r = *run;
     FOR_DTYPE(r.dtype, D, for (; at + 64 <= end; at += 64) average_word(r, own_bits(), D, at, 64))
     if (at < end) average_word(r, own_bits(), r.dtype, at, end - at);
+}
+
+typedef struct {
+    const ds_signs_run *run;
+    void (*kernel)(const ds_signs_run *, int64_t at, int64_t end);
+    double *sums;
+} signs_job;
+
+static int64_t span_size(const ds_signs_run *run) {
+    return (run->count / ((int64_t)MAX_SPANS * SPAN_UNIT) + 1) * SPAN_UNIT;
+}
+
+static int64_t span_count(const ds_signs_run *run) { return (run->count - 1) / span_size(run) + 1; }
+
+static void run_spans(const void *context, int64_t span, int64_t end_span) {
+    const signs_job *job = context;
+    for (int64_t size = span_size(job->run); span < end_span; span++) {
+        int64_t at = span * size, end = ds_min(at + size, job->run->count);
+        if (job->kernel) job->kernel(job->run, at, end);
+        else job->sums[span] = corrected_squares(job->run, at, end);
+    }
+}
+
+DS_ENTRY(compress_signs, ds_signs_run) {
+    double sums[MAX_SPANS], total = 0;
+    signs_job job = {args, NULL, sums};
+    ds_parallel(run_spans, &job, span_count(args), threads);
+    for (int64_t span = 0; span < span_count(args); span++) total += sums[span];
+    *args->scales = isfinite(total) ? sqrt(total / args->counted) : NAN;
+    job.kernel = compress_signs;
+    if (isfinite(total)) ds_parallel(run_spans, &job, span_count(args), threads);
+    else memset(args->bits, 0, (args->count + 7) / 8);
+}
+
+DS_ENTRY(average_signs, ds_signs_run) {
+    signs_job job = {args, average_signs, NULL};
+    ds_parallel(run_spans, &job, span_count(args), threads);
 }

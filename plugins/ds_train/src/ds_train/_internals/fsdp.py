@@ -1,8 +1,9 @@
-"""One module that FSDP2 gathers as a whole. All use of FSDP's private state is here."""
+"""All use of FSDP2's private state. A `Unit` is one module that it gathers as a whole."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,53 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from ds_accel.private_api import find, missing, require
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+NAMES = (
+    f"{_PACKAGE}._fsdp_common:TrainingState",
+    f"{_PACKAGE}._fsdp_collectives:DefaultAllGather",
+    f"{_PACKAGE}._fsdp_collectives:DefaultReduceScatter",
+    "torch:Tensor._cdata",
+    "torch:Tensor._base",
+)
+TrainingState, DefaultAllGather, DefaultReduceScatter = map(find, NAMES[:3])
+impl_of, base_of = attrgetter("_cdata"), attrgetter("_base")
+
+# What a `Unit` goes on to use, by the attribute that holds the owner. Some of these it only sets,
+# so nothing else would notice their loss.
+ATTRIBUTES = {
+    "_state": (
+        *("_pre_forward", "_post_forward", "_pre_backward", "_training_state"),
+        *("_register_root_post_backward_final_callback", "_comm_ctx.post_forward_order"),
+        *("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued"),
+        "_state_ctx.all_states",
+    ),
+    "_group": (
+        *("_reshard_after_forward", "_init_mp_dtypes", "_training_state", "_post_forward_indices"),
+        *("_all_gather_result", "_to_sharded", "is_unsharded", "reshard", "wait_for_unshard"),
+        *("reduce_grads", "reshard_after_backward"),
+    ),
+    "_first": ("_module_info.shared_modules", "_setattr_on_modules", "all_gather_outputs"),
+}
+
+
+def check_torch(mesh: DeviceMesh) -> None:
+    """Try it all on a stand-in, before the model is changed. This makes no collective call."""
+    purpose = "sharding at stage 2 or 3"
+    for path in NAMES:
+        require(path, purpose)
+    module = nn.Module()
+    module.weight = nn.Parameter(torch.zeros(mesh.size(), device=mesh.device_type))
+    try:
+        shard(module, mesh, reshard=True)
+        unit = Unit(module, "")
+        owners = {**vars(unit), "_first": unit._params[0]}
+        for owner, names in ATTRIBUTES.items():
+            attrgetter(*names)(owners[owner])
+    except AttributeError as error:
+        raise missing(f"{_PACKAGE}'s {error.name}", purpose) from error
 
 
 def shard(module: nn.Module, mesh: DeviceMesh, reshard: bool) -> None:

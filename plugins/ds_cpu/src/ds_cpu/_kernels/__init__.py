@@ -1,0 +1,1 @@
+"""Each op's operands, as the fields of its entry point in csrc/kernels."""

@@ -1,0 +1,89 @@
+"""`adam`, which takes every tensor of a batch in one call, and `bare_adam`."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_accel.ops import AdamConfig, AdamKernel, AdamScalars, AdamTensors
+from ds_cpu._native import DTYPE_CODES, Bound, Native
+
+
+class _Table:
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self._numbers = array("Q", list(numbers))
+
+    def data_ptr(self) -> int:
+        return self._numbers.buffer_info()[0]
+
+
+def _addresses(tensors: Sequence[Tensor]) -> _Table | None:
+    return _Table(map(Tensor.data_ptr, tensors)) if tensors else None
+
+
+class NativeAdam(AdamKernel):
+    def __init__(self, native: Native, batch: AdamTensors) -> None:
+        columns: dict[str, Any] = batch._asdict()
+        del columns["grads"]  # they move from step to step
+        self._native = native
+        self._tables = {
+            "count": len(batch.params),
+            "starts": _Table(itertools.accumulate(map(Tensor.numel, batch.params), initial=0)),
+            **{name: _addresses(column) for name, column in columns.items()},
+            "param_dtype": DTYPE_CODES[batch.params[0].dtype],
+            "grad_dtype": DTYPE_CODES[batch.grads[0].dtype],
+        }
+
+    def sum_squares(self, batch: AdamTensors) -> Tensor:
+        result = torch.empty((), dtype=torch.float64, device="cpu")
+        self._native.adam_sum_squares(
+            grads=_addresses(batch.grads), result=result, **self._tables
+        )()
+        return result
+
+    def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
+        self._native.adam_update(
+            grads=_addresses(batch.grads),
+            lr=float(config.lr),
+            beta1=config.beta1,
+            beta2=config.beta2,
+            eps=config.eps,
+            l2=config.l2,
+            decay=config.decay,
+            grad_factor=config.sign * (1.0 if grad_factor is None else float(grad_factor)),
+            **self._tables,
+        )()
+
+
+adam = NativeAdam
+
+
+def bare_adam(
+    native: Native,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    copy: Tensor | None,
+    scalars: AdamScalars,
+    undo: bool,
+) -> Bound:
+    numbers = scalars._asdict()
+    numbers["bias_correction2_rsqrt"] = numbers.pop("unbias2")
+    return native.bare_adam(
+        param=param,
+        grad=grad,
+        exp_avg=exp_avg,
+        exp_avg_sq=exp_avg_sq,
+        copy=copy,
+        param_dtype=DTYPE_CODES[param.dtype],
+        state_dtype=DTYPE_CODES[exp_avg.dtype],
+        undo=undo,
+        count=len(param),
+        **numbers,
+    )
