@@ -52,6 +52,7 @@ def overloads(rank):
         (lambda t: group.broadcast(t), [1, 1]),
         (lambda t: group.reduce_scatter([t], [pair()], ReduceOp.MAX), [10, 11]),
         (lambda t: group._reduce_scatter_base(t, torch.cat(pair()), ReduceOp.MAX), [10, 11]),
+        (lambda t: group.reduce_scatter_single(t, torch.cat(pair()), opts=ReduceOp.MAX), [10, 11]),
         (
             lambda t: group.reduce_scatter_tensor_coalesced([t], [torch.cat(pair())], ReduceOp.MAX),
             [10, 11],

@@ -67,7 +67,7 @@ class Emulated:
         for key, value in values.items():
             if isinstance(value, torch.Tensor):
                 values[key] = SimpleNamespace(data_ptr=self.address(value).__int__)
-        self.call(variant, name, self.place(structure(text(f"ds_{name}_takes")).pack(values)), 1)
+        self.call(variant, name, self.place(structure(text(f"ds_{name}_takes")).pack(**values)), 1)
 
     def native(self, variant):
         """Takes the place of the plugin's `Native`, and makes its calls under the emulator."""

@@ -58,6 +58,11 @@ class Input:
         return [dim.strip() for dim in self.shape.split(",") if dim.strip()]
 
     @functools.cached_property
+    def named_axes(self) -> list[tuple[str, int]]:
+        axes = enumerate(self.dims, start=-len(self.dims))
+        return [(dim, axis) for axis, dim in axes if dim.isidentifier()]
+
+    @functools.cached_property
     def leading(self) -> str:
         return self.dims[0][1:] if self.shape.startswith("*") else ""
 
@@ -139,17 +144,18 @@ class Arguments:
     def _learn(self, name: str, operand: Input) -> None:
         tensor = self.values[name]
         check_plain(tensor, name)
-        fixed = operand.dims[bool(operand.leading) :]
-        extra = tensor.ndim - len(fixed)
-        if extra < 0 or (extra and not operand.leading):
-            raise ValueError(f"{name} has {tensor.ndim} dimensions, but must be [{operand.shape}]")
-        facts: list[tuple[Any, Any]] = list(zip(fixed, tensor.shape[extra:], strict=True))
-        if operand.leading and operand.leading not in self.known:
-            self._leading[operand.leading] = tensor.shape[:extra]
-            facts.append((operand.leading, math.prod(tensor.shape[:extra])))
-        for key, value in (*facts, (operand.dtype, tensor.dtype)):
-            if isinstance(key, str) and key.isidentifier() and key not in self.known:
-                self.known[key], self._sources[key] = value, name
+        shape, known, leading = tensor.shape, self.known, operand.leading
+        extra = len(shape) - len(operand.dims) + bool(leading)
+        if extra < 0 or (extra and not leading):
+            raise ValueError(f"{name} has {len(shape)} dimensions, but must be [{operand.shape}]")
+        if leading and leading not in known:
+            self._leading[leading] = shape[:extra]
+            known[leading], self._sources[leading] = math.prod(shape[:extra]), name
+        for key, axis in operand.named_axes:
+            if key not in known:
+                known[key], self._sources[key] = shape[axis], name
+        if isinstance(operand.dtype, str) and operand.dtype not in known:
+            known[operand.dtype], self._sources[operand.dtype] = tensor.dtype, name
         self.tensors[name] = operand
 
     def _check(self, name: str, operand: Input) -> None:
@@ -162,7 +168,8 @@ class Arguments:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, not {shape}{since}")
         if tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}, not {self.device}")
-        self._check_dtype(name, tensor.dtype, alternatives(operand))
+        if tensor.dtype is not self.known.get(operand.dtype, operand.dtype):  # type: ignore[arg-type]
+            self._check_dtype(name, tensor.dtype, alternatives(operand))
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, which this op lacks; use torch.no_grad()"

@@ -87,10 +87,14 @@ def check_disjoint(
     written: Iterable[tuple[Tensor, str]], read: Iterable[tuple[Tensor, str]] = (), advice: str = ""
 ) -> None:
     """Raise if a written tensor has an element in common with any other. They may interleave."""
+    named = list(written)
+    count, named = len(named), [*named, *read]
+    extents = [extent(tensor) for tensor, _ in named]
+    if all(one[1] <= other[0] for one, other in pairwise(sorted(extents))):
+        return
     regions = [
-        _Region(str(tensor.device), *extent(tensor), named is written, tensor, what)
-        for named in (written, read)
-        for tensor, what in named
+        _Region(str(tensor.device), *extents[index], index < count, tensor, what)
+        for index, (tensor, what) in enumerate(named)
         if tensor.numel() and not is_zerotensor(tensor)
     ]
     clusters: list[list[_Region]] = []
@@ -136,6 +140,8 @@ def _colliding(cluster: list[_Region]) -> tuple[_Region, _Region] | None:
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The address of the first byte, and the one after the last."""
     start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     return start, start + _span(tensor) * tensor.element_size()
 
 
@@ -150,7 +156,9 @@ def any_freed(tensors: Sequence[Tensor]) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of dimensions."""
-    return not overlaps_itself(tensor) and _span(tensor) == tensor.numel()
+    return tensor.is_contiguous() or (
+        _span(tensor) == tensor.numel() and not overlaps_itself(tensor)
+    )
 
 
 def holds_values(tensor: Tensor) -> bool:
@@ -160,9 +168,10 @@ def holds_values(tensor: Tensor) -> bool:
 
 def same_layout(tensor: Tensor, model: Tensor) -> bool:
     """Whether raw memory holds this tensor's values in the order of the dense `model`."""
-    steps = zip(tensor.stride(), model.stride(), model.shape, strict=True)
+    ours, theirs = tensor.stride(), model.stride()
     return holds_values(tensor) and (
-        tensor.stride() == model.stride() or all(a == b or size == 1 for a, b, size in steps)
+        ours == theirs
+        or all(a == b or size == 1 for a, b, size in zip(ours, theirs, model.shape, strict=True))
     )
 
 

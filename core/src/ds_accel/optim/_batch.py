@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from ds_accel import tensors
 from ds_accel.optim._rule import STEP, KernelMaker, Offload, UpdateKernel, UpdateRule
 from ds_accel.optim._sharding import Spread, any_dtensor, spread_of
 from ds_accel.tensors import local_shard
+
+_address = Tensor.data_ptr
 
 
 class Active(NamedTuple):
@@ -43,26 +45,16 @@ class Kind(NamedTuple):
     is_direct: bool  # the kernel can take the tensors as they are, with no copies
 
 
-class _Snapshot:
-    """Holds layouts and addresses but no tensors, so it pins no memory. Gradients may move."""
-
-    def __init__(self, written: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-        self._same_layout = tensors.layout_guard([*written, *grads])
-        self._addresses = list(map(Tensor.data_ptr, written))
-
-    def matches(self, written: Sequence[Any], grads: Sequence[Tensor]) -> bool:
-        return (
-            self._same_layout(*written, *grads)
-            and list(map(Tensor.data_ptr, written)) == self._addresses
-            and not tensors.any_freed(grads)
-        )
-
-
 class Entry:
-    """What is known of one parameter whose tensors have proved valid."""
+    """One parameter whose tensors have proved valid. It holds none of them, so pins no memory."""
 
     def __init__(
-        self, rule: UpdateRule, param: Tensor, grad: Tensor, state: Mapping[str, Any]
+        self,
+        rule: UpdateRule,
+        param: Tensor,
+        grad: Tensor,
+        state: Mapping[str, Any],
+        counter: Tensor,
     ) -> None:
         layout, shard = rule.layout(param), local_shard(param)
         shaped = [local_shard(state[key]) for key, kind in layout.items() if not kind.block]
@@ -78,15 +70,22 @@ class Entry:
             rule, (*layout, STEP), shard.device, dtypes, *sharding, not shard.numel(), is_direct
         )
         written = self.written(param, state)
-        self._snapshot = _Snapshot(written, [grad])
-        self.extents = [tensors.extent(tensor) for tensor in written if tensor.numel()]
+        self._same_layout = tensors.layout_guard([grad, *written])
+        self._addresses = list(map(_address, written))
+        extents = [tensors.extent(tensor) for tensor in written if tensor.numel()]
+        self.starts, self.ends = zip(*extents, strict=True)
+        self.counter = counter  # most state shares its version counter; these keys have their own
+        _, *apart = tensors.version_representatives([counter, *written[1:]])
+        self.own_counters = [self.kind.keys[index - 1] for index in apart]
 
     def written(self, param: Tensor, state: Mapping[str, Any]) -> list[Any]:
         found = [param, *map(state.get, self.kind.keys)]
         return list(map(local_shard, found)) if self.kind.is_sharded else found
 
-    def fits(self, rule: UpdateRule, param: Tensor, grad: Tensor, state: Mapping[str, Any]) -> bool:
-        return rule is self.kind.rule and self._snapshot.matches(self.written(param, state), [grad])
+    def fits(self, param: Tensor, grad: Tensor, state: Mapping[str, Any]) -> bool:
+        """Whether only the gradient's address has changed, if that."""
+        written = self.written(param, state)
+        return self._same_layout(grad, *written) and list(map(_address, written)) == self._addresses
 
 
 class Launch(NamedTuple):
@@ -103,19 +102,25 @@ class Launch(NamedTuple):
 class Batch:
     """The parameters at `indices` of one group's active ones."""
 
-    def __init__(self, kind: Kind, active: Active, indices: list[int], offload: Offload | None):
-        self._kind, self._indices, op = kind, indices, kind.rule.op
+    def __init__(
+        self, active: Active, indices: list[int], entries: list[Entry], offload: Offload | None
+    ) -> None:
+        self._kind = kind = entries[0].kind
+        self._indices, self._entries, op = indices, entries, kind.rule.op
         self._generation = op.generation
-        columns = params, grads, *state = self.columns(active)
-        self._snapshot = _Snapshot(list(chain(params, *state)), grads)
-        self._versioned = tensors.version_representatives(list(chain(*state)))
+        self._guards: tuple[Callable[..., bool], Callable[..., bool]] | None = None
+        self._own_counters = [
+            (2 + kind.keys.index(key), row)
+            for row, entry in enumerate(entries)
+            for key in entry.own_counters
+        ]
         self._kernel = None  # kept only if direct, since copies move at every step
         if not kind.is_empty:
             home = torch.device("cpu") if offload else kind.device
             maker = KernelMaker(kind.rule, op.select(home, *kind.dtypes)[1])
             self._make_kernel = functools.partial(offload, maker) if offload else maker
             if kind.is_direct:
-                self._kernel = self._make_kernel(self._named(columns))
+                self._kernel = self._make_kernel(self._named(self.columns(active)))
 
     def columns(self, active: Active) -> list[Any]:
         """The parameters, the gradients, and each key's state, which is None where missing."""
@@ -128,15 +133,24 @@ class Batch:
             params, *state = (list(map(local_shard, column)) for column in (params, *state))
         return [params, grads, *state]
 
-    def fits(self, columns: list[Any]) -> bool:
+    def fits(self, active: Active, columns: list[Any]) -> bool:
+        if self._generation != self._kind.rule.op.generation:
+            return False
         params, grads, *state = columns
-        is_current = self._generation == self._kind.rule.op.generation
-        return is_current and self._snapshot.matches(list(chain(params, *state)), grads)
+        written = list(chain(params, *state))
+        if self._guards is None:
+            # One guard for all is faster, but pays only now that these parameters have come again.
+            rows = ((active.params[i], active.grads[i], active.states[i]) for i in self._indices)
+            if not all(entry.fits(*row) for entry, row in zip(self._entries, rows, strict=True)):
+                return False
+            guard = getattr(self._kernel, "guard", UpdateKernel.guard)
+            self._guards = tensors.layout_guard(grads), guard(written)
+        same_layout, unchanged = self._guards
+        return same_layout(*grads) and not tensors.any_freed(grads) and unchanged(written)
 
     def launch(self, columns: list[Any], config: Any) -> Launch:
-        params, _, *state = columns
-        places = (divmod(position, len(params)) for position in self._versioned)
-        modified = [*params, *(state[column][row] for column, row in places)]
+        state = (columns[key][row] for key, row in self._own_counters)
+        modified = [*columns[0], self._entries[0].counter, *state]
         kernel, copy_back = self._kernel, list[tuple[Tensor, Tensor]]()
         if kernel is None and not self._kind.is_empty:
             columns, copy_back = self._staged(columns)

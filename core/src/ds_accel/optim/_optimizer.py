@@ -118,7 +118,12 @@ class FusedOptimizer(Optimizer):
             params, grads = [params[i] for i in positions], [grads[i] for i in positions]
         if _sharding.any_dtensor(params):
             grads = list(map(_sharding.local_gradient, grads, params))
-        states: list[Any] = list(map(self.state.get, params, repeat({})))
+        states: list[Any]
+        if 2 * len(params) > len(self.state):  # a tensor's hash runs in Python, and `id` does not
+            by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))
+            states = list(map(by_id.get, map(id, params), repeat({})))
+        else:
+            states = list(map(self.state.get, params, repeat({})))
         return Active(config, positions, self.rules_for(params, group), params, grads, states)
 
     def _checked_config(self, group: dict[str, Any]) -> Any:
@@ -177,7 +182,7 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        counters = self._planner.counters if "_planner" in vars(self) else {}
+        counters = self._planner.counters if "_planner" in vars(self) else _state.VersionCounters()
         self._set_up(self.max_grad_norm)
         self._planner.counters = counters  # loading a state dict passes through here
 

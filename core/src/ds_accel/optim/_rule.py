@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.contracts import Op
+from ds_accel.tensors import layout_guard
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 STEP, MASTER = "step", "master"
@@ -78,6 +79,15 @@ class UpdateKernel:
 
     def __init__(self, batch: Any) -> None:
         pass
+
+    @staticmethod
+    def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool]:
+        """A test that as many tensors have the addresses and layouts that these have now.
+
+        It must not keep the tensors alive. Override this only if you can ask torch faster.
+        """
+        same_layout, addresses = layout_guard(tensors), list(map(Tensor.data_ptr, tensors))
+        return lambda now: same_layout(*now) and list(map(Tensor.data_ptr, now)) == addresses
 
     def sum_squares(self, batch: Any) -> Tensor:
         """The sum of the gradients' squares, as a scalar on their device; float64 if it has it."""

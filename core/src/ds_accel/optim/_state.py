@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -101,14 +101,19 @@ def _step_on(device: torch.device, step: Any) -> Tensor:
     return tensor.reshape(()) if tensor.ndim and tensor.numel() == 1 else tensor
 
 
-def adopt(
-    changes: Iterable[tuple[Values, Mapping[str, Any]]],
-    counters: MutableMapping[torch.device, Tensor],
-) -> None:
+class VersionCounters(dict[torch.device, Tensor]):
+    """An empty tensor on each device, whose version counter an optimizer's state shares."""
+
+    def __missing__(self, device: torch.device) -> Tensor:
+        with torch.inference_mode(False):
+            return self.setdefault(device, torch.empty(0, dtype=torch.float32, device=device))
+
+
+def adopt(changes: Iterable[tuple[Values, Mapping[str, Any]]], counters: VersionCounters) -> None:
     """Remake the tensors that each new state adds to its old one, so that steps visit them faster.
 
-    They take the version counter of their device's entry in `counters`, so a step bumps one rather
-    than three for each parameter. Small ones get headers that lie side by side, not one to a page
+    They share a version counter, so a step bumps one rather than three for each parameter.
+    Small ones get headers that lie side by side, not one to a page
     between their data. Memory stays unshared, so saving and freeing work as usual.
     """
     added = [
@@ -120,8 +125,6 @@ def adopt(
     added.sort(key=lambda item: str(item[1]))
     small = []
     for state, key, value in added:
-        if value.device not in counters:
-            counters[value.device] = value.new_empty(0)
         is_small = value.is_cpu and value.is_contiguous() and value.numel() <= _SMALL
         state[key] = tensor = counters[value.device].detach()
         tensor.data = value.new_empty(0) if is_small else value

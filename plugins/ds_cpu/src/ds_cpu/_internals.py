@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -16,9 +17,12 @@ from ds_accel.private_api import find, require
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Threads and products
+# Threads, tensors and products
 
 TORCH_LIBRARY = find("torch._C:__file__")  # without it, kernels warn and use one thread
+
+header_of = attrgetter("_cdata")  # the address of a tensor's C++ object
+shows_headers = find("torch:Tensor._cdata") is not None  # or optimizers ask each tensor in Python
 
 mkldnn_is_enabled = find("torch._C:_get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled)
 mkldnn_linear = find("torch:ops.mkldnn._linear_pointwise.default")  # or torch's product stays

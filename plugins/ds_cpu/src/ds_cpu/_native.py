@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -31,16 +32,29 @@ class Native:
     def __getattr__(self, name: str) -> Callable[..., Bound]:
         if name.startswith("_"):
             raise AttributeError(name)
-        pack, function = structure(text(f"ds_{name}_takes")).pack, _function(name, self.variant)
+        function, get_threads = _function(name, self.variant), torch.get_num_threads
 
         def run(packed: bytes, kept_alive: object) -> None:
-            function(packed, torch.get_num_threads())
+            function(packed, get_threads())
 
-        def bind(**values: Any) -> Bound:
-            return functools.partial(run, pack(values), values)
-
+        arguments = structure(text(f"ds_{name}_takes"))
+        bind: Callable[..., Bound]
+        bind = arguments.function_of(
+            "_bound(_run, packed, pointers)", _bound=functools.partial, _run=run
+        )
         vars(self)[name] = bind
         return bind
+
+
+class Table:
+    """Addresses or counts, for a pointer field."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self.memory = bytearray(struct.pack(f"{len(numbers)}Q", *numbers))
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
+    def data_ptr(self) -> int:
+        return self._address
 
 
 class Kernel:

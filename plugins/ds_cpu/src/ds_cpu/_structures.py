@@ -6,8 +6,7 @@ import ctypes
 import functools
 import re
 import struct
-from collections.abc import Iterator, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ds_accel import DeviceError
@@ -18,25 +17,35 @@ _POINTER = "P"
 
 
 class Structure:
-    """`paths` name the fields in order, with a dot for one inside another structure."""
+    """`paths` name the fields in order, with a dot for one inside another structure.
+
+    `pack` takes every field as a keyword. A pointer is None, or anything with a `data_ptr()`.
+    """
 
     def __init__(self, name: str) -> None:
         self.paths, codes = zip(*_fields(name), strict=True)
-        self._name, self._struct = name, struct.Struct("".join(codes) + "0P")
+        self._struct = struct.Struct("".join(codes) + "0P")
         if self._struct.size != constant(f"{name}_size"):
             raise DeviceError(f"{name} has padding that Python cannot see; reorder its fields")
-        keywords = [path.rpartition(".")[2] for path in self.paths]
-        self._in_order = itemgetter(*keywords, keywords[0])  # a tuple, even for one field
-        self._pointers = [index for index, code in enumerate(codes) if code == _POINTER]
+        self._fields = [(p.rpartition(".")[2], c) for p, c in zip(self.paths, codes, strict=True)]
 
-    def pack(self, values: Mapping[str, Any]) -> bytes:
-        """Every field must be given. A pointer is None, or anything with a `data_ptr()`."""
-        *fields, _ = self._in_order(values)
-        if len(values) != len(fields):
-            raise TypeError(f"{self._name} has {self.paths}, not {tuple(values)}")
-        for index in self._pointers:
-            fields[index] = 0 if fields[index] is None else fields[index].data_ptr()
-        return self._struct.pack(*fields)
+    @functools.cached_property
+    def pack(self) -> Callable[..., bytes]:
+        return self.function_of("packed")
+
+    def function_of(self, result: str, **names: object) -> Any:
+        """A function of the fields, whose `result` may use `packed`, `pointers` and `names`.
+
+        It is compiled, as a dataclass's methods are, since a decoded token makes hundreds of calls.
+        """
+        values = ", ".join(
+            f"0 if {name} is None else {name}.data_ptr()" if code == _POINTER else name
+            for name, code in self._fields
+        )
+        pointers = ", ".join(name for name, code in self._fields if code == _POINTER)
+        body = result.replace("packed", f"_pack({values})").replace("pointers", f"[{pointers}]")
+        keywords = ", ".join(name for name, _ in self._fields)
+        return eval(f"lambda *, {keywords}: {body}", {"_pack": self._struct.pack, **names})
 
 
 structure = functools.cache(Structure)

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_accel.ops import AdamConfig, AdamKernel, AdamScalars, AdamTensors
-from ds_cpu._native import DTYPE_CODES, Bound, Native
+from ds_accel.optim import UpdateKernel
+from ds_cpu import _headers
+from ds_cpu._native import DTYPE_CODES, Bound, Native, Table
 
 
-class _Table:
-    def __init__(self, numbers: Iterable[int]) -> None:
-        self._numbers = array("Q", list(numbers))
-
-    def data_ptr(self) -> int:
-        return self._numbers.buffer_info()[0]
-
-
-def _addresses(tensors: Sequence[Tensor]) -> _Table | None:
-    return _Table(map(Tensor.data_ptr, tensors)) if tensors else None
+def _addresses(tensors: Sequence[Tensor]) -> Table | None:
+    return Table(list(map(Tensor.data_ptr, tensors))) if tensors else None
 
 
 class NativeAdam(AdamKernel):
@@ -33,11 +26,15 @@ class NativeAdam(AdamKernel):
         self._native = native
         self._tables = {
             "count": len(batch.params),
-            "starts": _Table(itertools.accumulate(map(Tensor.numel, batch.params), initial=0)),
+            "starts": Table([0, *itertools.accumulate(map(Tensor.numel, batch.params))]),
             **{name: _addresses(column) for name, column in columns.items()},
             "param_dtype": DTYPE_CODES[batch.params[0].dtype],
             "grad_dtype": DTYPE_CODES[batch.grads[0].dtype],
         }
+
+    @staticmethod
+    def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool]:
+        return _headers.guard(tensors) or UpdateKernel.guard(tensors)
 
     def sum_squares(self, batch: AdamTensors) -> Tensor:
         result = torch.empty((), dtype=torch.float64, device="cpu")

@@ -40,32 +40,31 @@ class BareOptions(ProcessGroup):
 
     @untraced
     def allreduce_coalesced(self, *values: Any, **options: Any) -> Any:
-        return _wrapping(super().allreduce_coalesced, AllreduceCoalescedOptions, values, options)
+        values = _wrapped(values, options, AllreduceCoalescedOptions)
+        return super().allreduce_coalesced(*values, **options)
 
     @untraced
     def reduce_scatter(self, *values: Any, **options: Any) -> Any:
-        if values and isinstance(values[0], Tensor):  # for one tensor, torch takes an op itself
-            return super().reduce_scatter(*values, **options)
-        return _wrapping(super().reduce_scatter, ReduceScatterOptions, values, options)
+        if values and isinstance(values[0], list):  # for one tensor, torch takes an op itself
+            values = _wrapped(values, options, ReduceScatterOptions)
+        return super().reduce_scatter(*values, **options)
 
     @untraced
     def reduce_scatter_tensor_coalesced(self, *values: Any, **options: Any) -> Any:
-        method = super().reduce_scatter_tensor_coalesced
-        return _wrapping(method, ReduceScatterOptions, values, options)
-
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced  # its name from torch 2.13
+        values = _wrapped(values, options, ReduceScatterOptions)
+        return super().reduce_scatter_tensor_coalesced(*values, **options)
 
     def _reduce_scatter_base(self, *values: Any, **options: Any) -> Any:
-        return _wrapping(super()._reduce_scatter_base, ReduceScatterOptions, values, options)
+        values = _wrapped(values, options, ReduceScatterOptions)
+        return super()._reduce_scatter_base(*values, **options)
 
 
-def _wrapping(
-    method: Any, kind: type[Any], values: tuple[Any, ...], options: dict[str, Any]
-) -> Any:
-    """Calls the method with options of this kind in place of a bare op."""
+def _wrapped(values: tuple[Any, ...], options: dict[str, Any], kind: type[Any]) -> tuple[Any, ...]:
+    """The values, ending in options of this kind for a bare op. That may come out of `options`."""
     if type(options.get("opts")) in _OPS:
         values = (*values, options.pop("opts"))
-    if values and type(values[-1]) in _OPS:
-        options["opts"] = kind()
-        options["opts"].reduceOp, values = values[-1], values[:-1]
-    return method(*values, **options)
+    if not values or type(values[-1]) not in _OPS:
+        return values
+    opts = kind()
+    opts.reduceOp = values[-1]
+    return (*values[:-1], opts)

@@ -150,7 +150,7 @@ def model_initializer(model: Any) -> Any:
         return None
     if hasattr(type(model), "_init_weights"):
         return model._init_weights
-    if type(model).__module__.startswith("transformers."):
+    if type(model).__module__.startswith("transformers.") and hasattr(model, "save_pretrained"):
         raise missing("transformers.PreTrainedModel._init_weights", "a meta model without init=")
     return None
 
