@@ -188,6 +188,17 @@ def spoil_state(optimizer, param):
     optimizer.state[param]["exp_avg"].resize_(2)
 
 
+def spoil_state_in_its_own_memory(optimizer, param):
+    moment = optimizer.state[param]["exp_avg"]
+    moment.data = moment.data.view(torch.int32)
+
+
+def spoil_by_freeing_state(optimizer, param):
+    optimizer.state[param]["exp_avg"] = torch.zeros(8)
+    optimizer.step(), optimizer.step()
+    optimizer.state[param]["exp_avg"].data = torch.empty(0)
+
+
 def spoil_storage(optimizer, param):
     param.grad.untyped_storage().resize_(0)
 
@@ -221,6 +232,8 @@ def spoil_lr(optimizer, param):
         (spoil_sparse, "sparse"),
         (spoil_shape, "gradient of parameter 0 of group 1 has shape"),
         (spoil_state, "exp_avg of parameter 0 of group 1 has shape"),
+        (spoil_state_in_its_own_memory, "exp_avg of parameter 0 of group 1 is torch.int32"),
+        (spoil_by_freeing_state, "exp_avg of parameter 0 of group 1 has shape"),
         (spoil_storage, "freed"),
         (spoil_by_expanding, "share memory"),
         (spoil_by_repeating, "list each tensor once"),
@@ -229,11 +242,13 @@ def spoil_lr(optimizer, param):
         (spoil_lr, "lr must be finite"),
     ],
 )
-def test_bad_input_in_a_later_group_raises_before_any_change(spoil, message):
+@pytest.mark.parametrize("steps", [1, 3])  # from the second on, a batch has one guard
+def test_bad_input_in_a_later_group_raises_before_any_change(spoil, message, steps):
     params = make_params([(8,), (8,)])
     optimizer = FusedAdam([{"params": [param]} for param in params])
     set_grads(params)
-    optimizer.step()
+    for _ in range(steps):
+        optimizer.step()
     spoil(optimizer, params[1])
     before = snapshot(optimizer)
     with pytest.raises((TypeError, ValueError), match=message):

@@ -127,6 +127,15 @@ def repoint_a_moment(optimizer, param):
     optimizer.state[param]["exp_avg_sq"].data = torch.ones_like(param)
 
 
+def transpose_a_moment(optimizer, param):
+    moment = optimizer.state[param]["exp_avg"]
+    moment.data = moment.data.t()
+
+
+def swap_the_weights(optimizer, param):
+    torch.utils.swap_tensors(param, (param.detach() * 2).requires_grad_())
+
+
 def rewind_the_step(optimizer, param):
     optimizer.state[param]["step"].fill_(1)
 
@@ -142,6 +151,8 @@ def clear_the_state(optimizer, param):
         transpose_in_place,
         replace_a_moment,
         repoint_a_moment,
+        transpose_a_moment,
+        swap_the_weights,
         rewind_the_step,
         clear_the_state,
     ],

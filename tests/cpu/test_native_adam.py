@@ -5,6 +5,7 @@ import torch
 
 from ds_accel import ops
 from ds_accel.optim import FusedAdamW
+from ds_cpu import _headers
 from ds_cpu._library import runnable_variants
 from support.adam import (
     DTYPES,
@@ -101,3 +102,22 @@ def test_a_step_allocates_nothing_in_proportion_to_the_model(native_kernel):
 def test_counts_beyond_two_to_the_31():
     with ops.pin("adam", f"cpu-{runnable_variants()[-1]}"):
         check_huge_step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.t_(),
+        lambda t: t.unsqueeze_(0),
+        lambda t: t.resize_(1, 4),
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: setattr(t, "data", t.view(torch.int32)),
+        lambda t: setattr(t, "data", t.clone()),
+    ],
+)
+def test_the_native_guard_notices_each_change(change):
+    tensors = [torch.ones(()), torch.ones(4, 4)]
+    unchanged = _headers.guard(tensors)
+    assert unchanged(tensors) and not unchanged([None, tensors[1]]) and not unchanged(tensors[::-1])
+    change(tensors[1])
+    assert not unchanged(tensors)
