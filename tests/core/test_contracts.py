@@ -2,16 +2,17 @@
 
 import copy
 import json
+import pickle
 import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from ds_accel import ConfigurationError, FallbackWarning, KernelError, Op, conformance, ops
+from ds_accel import ConfigurationError, FallbackWarning, Op, conformance, ops
 from ds_accel._cli import main
 from ds_accel._discovery import registry
-from ds_accel.contracts import InPlace, Input, Output, Scalar
+from ds_accel.contracts import InPlace, Input, Output, Scalar, op_named
 from support.plugins import built_in_ops
 from support.processes import ROOT, run_python
 
@@ -135,7 +136,7 @@ def test_missing_surplus_and_aliased_arguments(site):
         scale(x, x[0], x=x)
     with pytest.raises(ValueError, match="total and x share memory"):
         scale(x, x[0], total=x[1])
-    with pytest.raises(TypeError, match="no argument shows dtype"):
+    with pytest.raises(TypeError, match="no operand has dtype by itself"):
         built_in_ops()["unpackbits"](ones(1, dtype=torch.uint8), count=8)
 
 
@@ -174,7 +175,12 @@ def test_a_kernel_is_never_handed_a_format_that_it_did_not_ask_for(site):
     operands = ones(2), torch.tensor([3, -4], dtype=torch.int8), torch.tensor(0.5)
     with pytest.warns(FallbackWarning, match="float32 in format int8"):
         assert int8(*operands).tolist() == [1.5, -2]
-    with ops.pin("scale", "mine"), pytest.raises(KernelError, match="another device or format"):
+    with (
+        pytest.raises(ConfigurationError, match="installed: reference"),
+        ops.pin("scale[int8]", "mine"),
+    ):
+        pass
+    with ops.pin("scale", "mine"):
         int8(*operands)
     assert calls == []
     site.install(
@@ -188,7 +194,7 @@ def test_a_kernel_is_never_handed_a_format_that_it_did_not_ask_for(site):
         """,
     )
     assert int8(*operands).tolist() == [7, 7]
-    assert ops.selected_kernel("scale", "cpu", torch.float32, "int8") == "mine"
+    assert ops.selected_kernel("scale[int8]", "cpu", torch.float32) == "mine"
 
 
 @pytest.mark.parametrize(("name", "owner"), [("linear", "the core"), ("scale", "test-owner")])
@@ -215,12 +221,63 @@ def test_an_op_that_no_plugin_declares_says_how_to_declare_it():
         ({"b": Input("n"), "a": Output("n")}, "reference takes"),
         ({"a": Input("n"), "b": Scalar(int)}, "writes nothing"),
         ({"a": Scalar(int), "b": Output("a")}, "to show the device"),
+        ({"a": Input, "b": Output("n")}, "a must be an operand"),
         ({"a": Input("n", "dtpye"), "b": Output("n")}, "no dtype named 'dtpye'"),
     ],
 )
 def test_a_faulty_declaration_is_refused(operands, message):
     with pytest.raises(TypeError, match=message):
         Op("faulty", lambda a, b: None, operands, cases={})
+
+
+@pytest.mark.parametrize("shape", [("n",), "n m", "[n, m]", "n, *m", "..., m", "n / 2"])
+def test_a_shape_that_cannot_be_read_is_refused(shape):
+    with pytest.raises(TypeError, match="a shape is written like"):
+        Input(shape)
+
+
+def test_an_op_is_copied_by_name_and_autocast_does_not_reach_its_kernel():
+    attend, (query, keys) = op_named("attend"), torch.randn(2, 1, 1, 1, 64)
+    assert copy.deepcopy(attend) is pickle.loads(pickle.dumps(attend)) is attend
+    with ops.pin("attend", "reference"):
+        bound = attend.bind(query, keys, keys, 0.5, length=1)
+        with torch.autocast("cpu"):
+            results = [attend(query, keys, keys, 0.5, length=1), bound()]
+    assert_close(results, [keys[0, 0]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("reference", "case", "finding"),
+    [
+        ("x * 2", "n=3", "the reference does not fill out"),
+        ("out[:1].zero_()", "n=3", "the reference does not fill out"),
+        ("out.zero_()", "n=3, m=1", "the case gives m"),
+        ("out.zero_()", "", "the case must give n"),
+    ],
+)
+def test_a_faulty_reference_or_case_is_named(site, unpackaged, reference, case, finding):
+    source = f"""
+        from ds_accel.conformance import Case
+        from ds_accel.contracts import Input, Op, Output
+        op = Op("mine", lambda x, out: {reference}, dict(x=Input("n"), out=Output("n")),
+                cases=dict(a=Case({case})), tuned_reference=True)
+        @hookimpl
+        def ds_contracts():
+            return [OpOffer(name="mine", load=lambda: op)]
+    """
+    site.install("mine", source)
+    assert finding in conformance.check("mine").problems()[0]
+    if reference == "x * 2":
+        with pytest.raises(TypeError, match="must write its result, not return it"):
+            op_named("mine")(ones(3))
+
+
+def test_a_binding_that_keeps_old_values_is_caught(site, unpackaged):
+    site.install("owner", DECLARATIONS)
+    stale = "x = operands[0].clone(); return lambda: self(x, *operands[1:])"
+    kernels = KERNELS.replace("FAULT", "pass").replace("return lambda: self(*operands)", stale)
+    site.install("vendor", kernels)
+    assert "total is wrong" in conformance.check("vendor").problems()[0]
 
 
 def test_the_listings_and_the_checks_come_from_the_declaration(site, capsys):
@@ -231,7 +288,7 @@ def test_the_listings_and_the_checks_come_from_the_declaration(site, capsys):
     assert len(lines) == len(built_in_ops()) + 4
     assert main(["ops", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["ops"][-1]["format"] == "int8"
-    assert main(["ops", "--describe", "scale"]) == 0
+    assert main(["ops", "--describe", "scale", "scale[int8]"]) == 0
     text = capsys.readouterr().out
     assert "`kernel(x, weight, shift, gain, total, out)`\n\nScale the columns." in text
     assert "| `codes` | read | `[width]` | int8 |" in text and "linear" not in text

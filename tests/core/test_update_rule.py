@@ -1,6 +1,7 @@
 """A rule from outside the core gets masters, clipping, skipping, shards, offload and resuming."""
 
 import copy
+import dataclasses
 import sys
 
 import pytest
@@ -8,10 +9,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from ds_accel.optim import FusedAdam
+from ds_accel.optim import FusedAdam, State
 from ds_train._offload import OffloadBuffers
 from support.adam import assert_identical, make_params, set_grads, snapshot
-from support.int8_momentum import PLUGIN, Int8Momentum
+from support.int8_momentum import PLUGIN, RULE, Int8Momentum
 from support.plugins import forget_plugins
 from support.ranks import run_ranks
 from support.simulated import simulated_accelerator
@@ -85,6 +86,11 @@ def test_state_of_another_kind_is_refused():
     del saved["state"][0]["scale"]
     with pytest.raises(ValueError, match="has no scale; is it Int8Momentum's"):
         ours.load_state_dict(saved)
+    del advance(ours, [0]).state[ours.param_groups[0]["params"][0]]["scale"]
+    with pytest.raises(ValueError, match="has taken steps but has no scale"):
+        ours.step()
+    with pytest.raises(ValueError, match="batch has no field missings"):
+        dataclasses.replace(RULE, state={"missing": State()})
     with pytest.raises(TypeError, match="complex64, which Int8Momentum does not support"):
         set_grads(params := make_params([(3,)], torch.complex64))
         Int8Momentum(params).step()

@@ -14,14 +14,14 @@ HEADER = "from ds_accel import Command, DeviceOffer, KernelOffer, OpOffer, Probe
 def forget_plugins():
     for cached in (_discovery.registry, _selection._best_name, _selection._open):
         cached.cache_clear()
-    _dispatch.op_named.cache_clear()
+    _dispatch.declared.cache_clear()
     for selector in _dispatch.selectors:
         selector.forget()
         selector._warned.clear()
 
 
 def built_in_ops():
-    return {offer.name: _dispatch.op_named(offer.name, None) for offer in _builtins.ds_contracts()}
+    return {offer.name: _dispatch.declared(offer.name) for offer in _builtins.ds_contracts()}
 
 
 class Site:

@@ -80,7 +80,7 @@ class Registry:
         for plugin in (core, *self.active):
             self._admit(plugin)
         self.contracts = {
-            (offer.name, offer.format): (plugin, offer)
+            label(offer.name, offer.format): (plugin, offer)
             for plugin in (core, *self.active)
             for offer in plugin.contracts
         }

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ds_accel._discovery import REFERENCE, label, registry
+from ds_accel._discovery import REFERENCE, Plugin, label, registry
 from ds_accel._foreign import PLUGIN_FAULTS, describe, load
 from ds_accel.errors import ConfigurationError, FallbackWarning, KernelError, PluginWarning
-from ds_accel.offers import KernelOffer, Request
+from ds_accel.offers import KernelOffer, OpOffer, Request
 
 if TYPE_CHECKING:
     from ds_accel.contracts import Op
@@ -61,7 +61,7 @@ class Selector:
         return dtype, *(dtype if dtype in may or first in may else may[0] for may in choices)
 
     def offers(self) -> list[KernelOffer]:
-        return [offer for offer in _offers_for(self.op.name) if offer.format == self.op.format]
+        return _offers_for(self.label)
 
     def judge(self, request: Request) -> list[Verdict]:
         """A verdict for each kernel of the request's device type, best first."""
@@ -86,26 +86,29 @@ class Selector:
             verdicts.append(verdict)
         return verdicts
 
+    def check_declared(self) -> None:
+        if declared(self.label) is not self.op:
+            owner, _ = registry().contracts[self.label]
+            raise ConfigurationError(f"{owner.distribution} has another op named {self.label!r}")
+
     def forget(self) -> None:
         self.generation += 1
         self._chosen.clear()
 
     def _pin(self) -> tuple[str | None, bool]:
-        kernel, simulated = _pins.get(self.op.name, (None, False))
-        return kernel or _pins_from_environment().get(self.op.name), simulated
+        kernel, simulated = _pins.get(self.label, (None, False))
+        return kernel or _pins_from_environment().get(self.label), simulated
 
     def _choose(self, request: Request) -> tuple[str, Any]:
-        if op_named(self.op.name, self.op.format) is not self.op:  # the kernels would not fit it
-            owner, _ = registry().contracts[self.op.name, self.op.format]
-            raise ConfigurationError(f"{owner.distribution} has another op named {self.label!r}")
+        self.check_declared()  # or the kernels would not fit it
         verdicts = self.judge(request)
         winner = next((v for v in verdicts if v.outcome == "selected"), None)
         pinned, _ = self._pin()
         if winner is None:
             reason = next((v.reason for v in verdicts if v.kernel == pinned), "")
             raise KernelError(
-                f"the pinned {self.op.name} kernel {pinned!r} cannot serve {request}: "
-                f"{reason or 'it is for another device or format'}"
+                f"the pinned {self.label} kernel {pinned!r} cannot serve {request}: "
+                f"{reason or 'it is for another device'}"
             )
         losers = verdicts[: verdicts.index(winner)]
         for loser in losers:
@@ -145,37 +148,39 @@ def _try_offer(offer: KernelOffer, request: Request, winner: KernelOffer | None)
 
 
 @functools.cache
-def op_named(name: str, format: str | None) -> Op:
+def declared(name: str) -> Op:
     from ds_accel.contracts import Op
 
-    if (name, format) not in registry().contracts:
-        raise _unknown(label(name, format))
-    plugin, offer = registry().contracts[name, format]
+    plugin, offer = _offer_of(name)
     try:
         op = load(offer.load)
-        if not isinstance(op, Op) or (op.name, op.format) != (name, format):
+        if not isinstance(op, Op) or (op.name, op.format) != (offer.name, offer.format):
             raise TypeError(f"its loader gave {op!r}")
     except PLUGIN_FAULTS as error:
-        what = f"the op {label(name, format)!r} of {plugin.distribution}"
+        what = f"the op {name!r} of {plugin.distribution}"
         raise ConfigurationError(f"{what} failed to load: {describe(error)}") from error
     return op
 
 
-def _unknown(name: str) -> ConfigurationError:
-    declared = ", ".join(label(*key) for key in registry().contracts)
-    problem = f"no op is named {name!r}; plugins declare these in ds_contracts(): {declared}"
-    return ConfigurationError("; ".join([problem, *registry().exclusions()]))
+def _offer_of(name: str) -> tuple[Plugin, OpOffer]:
+    if name not in (contracts := registry().contracts):
+        known = f"plugins declare these in ds_contracts(): {', '.join(contracts)}"
+        raise ConfigurationError(
+            "; ".join([f"no op is named {name!r}", known, *registry().exclusions()])
+        )
+    return contracts[name]
 
 
 def _offers_for(op: str) -> list[KernelOffer]:
-    found = [offer for plugin in registry().active for offer in plugin.kernels if offer.op == op]
+    found = [
+        o for plugin in registry().active for o in plugin.kernels if label(o.op, o.format) == op
+    ]
     return sorted(found, key=lambda offer: (-offer.priority, offer.name))
 
 
 def _check_pin(op: str, kernel: str) -> None:
-    if all(name != op for name, _ in registry().contracts):
-        raise _unknown(op)
-    names = dict.fromkeys([*(offer.name for offer in _offers_for(op)), REFERENCE])
+    _offer_of(op)
+    names = [*(offer.name for offer in _offers_for(op)), REFERENCE]
     if kernel not in names:
         raise ConfigurationError(
             f"{op} has no kernel named {kernel!r}; installed: {', '.join(names)}"
@@ -211,24 +216,20 @@ def pin(op: str, kernel: str, *, simulate: bool = False) -> Iterator[None]:
 def _repin(op: str, setting: tuple[str | None, bool]) -> None:
     _pins[op] = setting
     for selector in list(selectors):
-        if selector.op.name == op:
+        if selector.label == op:
             selector.forget()
 
 
-def kernel_for(op: str, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+def kernel_for(op: str, device: torch.device | str, dtype: torch.dtype) -> Any:
     """The serving kernel itself, for a caller that meets the op's contract without its checks."""
-    return _select(op, device, dtype, format)[1]
+    return _select(op, device, dtype)[1]
 
 
-def selected_kernel(
-    op: str, device: torch.device | str, dtype: torch.dtype, format: str | None = None
-) -> str:
+def selected_kernel(op: str, device: torch.device | str, dtype: torch.dtype) -> str:
     """The name of the kernel that serves `op` for tensors of this device and dtype."""
-    return _select(op, torch.device(device), dtype, format)[0]
+    return _select(op, device, dtype)[0]
 
 
-def _select(
-    op: str, device: torch.device, dtype: torch.dtype, format: str | None
-) -> tuple[str, Any]:
-    found = op_named(op, format)
-    return found.select(device, *found._selector.dtypes_with(dtype))
+def _select(op: str, device: torch.device | str, dtype: torch.dtype) -> tuple[str, Any]:
+    found = declared(op)
+    return found.select(torch.device(device), *found._selector.dtypes_with(dtype))

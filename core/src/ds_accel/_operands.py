@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from ds_accel.tensors import check_disjoint, check_plain, check_writable, holds_
 
 DType = torch.dtype | str
 """A dtype, or the name of one of the op's `dtypes`."""
+
+_DIM = r"\s*\(*\w+\)*(\s*([-+*%]|//)\s*\(*\w+\)*)*\s*"
+_SHAPE = re.compile(rf"|(\*\w+\s*|{_DIM})(,{_DIM})*")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ class Input:
     _: KW_ONLY
     default: Any = ...
     contiguous: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, str) or not _SHAPE.fullmatch(self.shape):
+            raise TypeError(f'a shape is written like "*rows, 2 * width", not {self.shape!r}')
 
     @functools.cached_property
     def dims(self) -> list[str]:
@@ -112,7 +120,7 @@ class Arguments:
             self._check_writes()
             self._fill_in()
         except NameError as error:
-            raise TypeError(f"no argument shows {error.name}, so give it by name") from None
+            raise TypeError(f"no operand has {error.name} by itself, so give it by name") from None
 
     def _evaluate(self, source: str) -> Any:
         return (

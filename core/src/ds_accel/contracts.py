@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_accel._dispatch import Selector, kernel_for, pin, selected_kernel
-from ds_accel._operands import Arguments, DType, InPlace, Input, Operand, Output, Scalar, compiled
+from ds_accel._dispatch import Selector, declared, kernel_for, pin, selected_kernel
+from ds_accel._operands import (
+    Arguments,
+    DType,
+    InPlace,
+    Input,
+    Operand,
+    Output,
+    Scalar,
+    alternatives,
+    compiled,
+)
 from ds_accel.tensors import FLOATS
 
 __all__ = [
@@ -23,9 +34,15 @@ __all__ = [
     "Output",
     "Scalar",
     "kernel_for",
+    "op_named",
     "pin",
     "selected_kernel",
 ]
+
+
+def op_named(name: str) -> Op:
+    """Any installed op, such as "linear", or "linear[int4]" for a storage format."""
+    return declared(name)
 
 
 @dataclass(eq=False)
@@ -56,6 +73,7 @@ class Op:
     tuned_reference: bool = False
 
     def __post_init__(self) -> None:
+        self._check_kinds()
         self.checked = self.checked or next(iter(self.dtypes.values()))
         self._selector = Selector(self)
         self._positional = [n for n, kind in self.operands.items() if not isinstance(kind, Output)]
@@ -68,6 +86,10 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<Op {self._selector.label}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._selector.check_declared()
+        return op_named, (self._selector.label,)  # by name, as a function is
 
     @property
     def generation(self) -> int:
@@ -103,7 +125,10 @@ class Op:
             return copies[name].copy_(tensor)
 
         operands = call.for_kernel(stage)
-        self._kernel_for(call)(*operands)
+        kernel = self._kernel_for(call)
+        returned = _without_autocast(call.device.type, functools.partial(kernel, *operands))
+        if kernel is self.reference and _is_new_tensor(returned, operands):
+            raise TypeError(f"{self.name}'s reference must write its result, not return it")
         for name in copies.keys() & call.written:
             call.values[name].copy_(copies[name])
         torch.autograd.graph.increment_version([call.values[name] for name in call.written])
@@ -137,7 +162,24 @@ class Op:
         outputs = tuple(call.values[name] for name in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs or None
 
+    def _check_kinds(self) -> None:
+        for name in (
+            "operands",
+            "dtypes",
+            "requires",
+            *["cases"] * (not isinstance(self.cases, str)),
+        ):
+            if not isinstance(getattr(self, name), Mapping):
+                raise TypeError(f"{self.name}'s {name} must be a dict, not {getattr(self, name)!r}")
+        for name, kind in self.operands.items():
+            if not isinstance(kind, Operand):
+                raise TypeError(f"{self.name}'s {name} must be an operand such as Input(...)")
+
     def _check_declaration(self, tensors: list[Input]) -> None:
+        known = {*self._sizes, *self.operands, *self.dtypes, *vars(builtins)}
+        for condition in self.requires:
+            for name in set(compiled(condition).co_names) - known:
+                raise TypeError(f"{self.name} requires {condition!r}, but has nothing named {name}")
         taken = list(inspect.signature(self.reference).parameters)
         if taken != list(self.operands):
             raise TypeError(f"{self.name}'s reference takes {taken}, not {list(self.operands)}")
@@ -146,9 +188,9 @@ class Op:
         if not any(type(kind) is not Output and kind.default is ... for kind in tensors):
             raise TypeError(f"{self.name} needs a tensor that every call gives, to show the device")
         for kind in tensors:
-            for name in kind.dtype if isinstance(kind.dtype, tuple) else [kind.dtype]:
-                if not isinstance(name, torch.dtype) and name not in self.dtypes:
-                    raise TypeError(f"{self.name} has no dtype named {name!r}")
+            for dtype in alternatives(kind):
+                if not isinstance(dtype, torch.dtype) and dtype not in self.dtypes:
+                    raise TypeError(f"{self.name} has no dtype named {dtype!r}")
 
 
 class BoundCall:
@@ -165,6 +207,7 @@ class BoundCall:
         self._tensors = [call.values[name] for name in call.tensors]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._written = [call.values[name] for name in call.written]
+        self._device_type = call.device.type
         self.result = op._result(call)
         self._pack()
 
@@ -175,7 +218,7 @@ class BoundCall:
             raise ValueError(f"{moved} has been freed or given other memory; bind it again")
         if self._generation != self._op._selector.generation:
             self._pack()
-        self._run()
+        _without_autocast(self._device_type, self._run)
         torch.autograd.graph.increment_version(self._written)
         return self.result
 
@@ -187,3 +230,19 @@ class BoundCall:
         pack = getattr(kernel, "bind", functools.partial(functools.partial, kernel))
         self._run: Callable[[], object] = pack(*self._operands)
         self._generation = self._op.generation
+
+
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
+
+
+def _without_autocast(device_type: str, run: Callable[[], Any]) -> Any:
+    """It would lower the precision of a kernel that is made of torch's operators."""
+    if _has_autocast(device_type) and torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):
+            return run()
+    return run()
+
+
+def _is_new_tensor(value: object, operands: list[Any]) -> bool:
+    storages = (each.untyped_storage() for each in operands if isinstance(each, Tensor))
+    return isinstance(value, Tensor) and all(value.untyped_storage() is not s for s in storages)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from ds_accel._cli import signatures
 from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr, table
 from ds_accel._discovery import label, registry
-from ds_accel._dispatch import Verdict, op_named
+from ds_accel._dispatch import Verdict, declared
 from ds_accel._foreign import run_probe
 from ds_accel._selection import device_offers
 from ds_accel.contracts import Op
@@ -30,12 +31,16 @@ def main(argv: Sequence[str]) -> int:
         return run_listing("ops", options.json, _gather, _in_full if options.all else _in_brief)
     if options.json or options.all:
         parser.error("--describe takes neither --json nor --all")
+    texts, status = [], 0
     with stdout_to_stderr():
-        keys = [key for key in registry().contracts if key[0] in (options.describe or key)]
-        keys += [(name, None) for name in options.describe if name not in dict(keys)]  # to raise
-        text = "\n\n".join(signatures.describe(op_named(*key)) for key in keys)
-    print(text)
-    return 0
+        for name in options.describe or registry().contracts:
+            try:
+                texts.append(signatures.describe(declared(name)))
+            except ConfigurationError as error:
+                print(f"ds-accel ops: {error}", file=sys.stderr)
+                status = 1
+    print("\n\n".join(texts))
+    return status
 
 
 def _gather() -> dict[str, Any]:
@@ -47,12 +52,12 @@ def _gather() -> dict[str, Any]:
         "which is not an op here"
         for plugin in registry().active
         for offer in plugin.kernels
-        if (offer.op, offer.format) not in registry().contracts
+        if label(offer.op, offer.format) not in registry().contracts
     ]
     rows = []
-    for key in registry().contracts:
+    for name in registry().contracts:
         try:
-            op = op_named(*key)
+            op = declared(name)
         except ConfigurationError as error:
             notes.append(str(error))
             continue

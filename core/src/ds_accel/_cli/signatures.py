@@ -41,9 +41,7 @@ def _names(dtypes: Iterable[Any]) -> str:
 
 
 def _methods(kernel: Any) -> Iterable[str]:
-    for name, method in inspect.getmembers(kernel, inspect.isfunction):
-        if not name.startswith("_"):
-            names = ", ".join(
-                each for each in inspect.signature(method).parameters if each != "self"
-            )
-            yield f"`{name}({names})`: {inspect.getdoc(method)}"
+    for name in dict.fromkeys(name for owner in kernel.__mro__ for name in vars(owner)):
+        if not name.startswith("_") and inspect.isfunction(method := getattr(kernel, name)):
+            names = [each for each in inspect.signature(method).parameters if each != "self"]
+            yield f"### `{name}({', '.join(names)})`\n\n{inspect.getdoc(method) or ''}".strip()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import pkgutil
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Case:
         self._slack, self._given = slack, given
 
     def run(self, op: Op, device: torch.device, dtype: torch.dtype) -> None:
+        for name in self._given.keys() - {*op.operands, *op.dtypes, *op._sizes}:
+            require(False, f"the case gives {name}, which the op does not have")
         known = dict(zip(op.dtypes, op._selector.dtypes_with(dtype), strict=True)) | self._given
         for name, operand in op.operands.items():
             if isinstance(operand, Input) and isinstance(tensor := known.get(name), Tensor):
@@ -37,13 +40,22 @@ class Case:
         start = {name: _value(name, operand, known) for name, operand in op.operands.items()}
         tensors = {name: op.operands[name] for name, v in start.items() if isinstance(v, Tensor)}
         exact = {**start, **{name: _widened(start[name], kind) for name, kind in tensors.items()}}
-        op.reference(*exact.values())
+        outputs = [name for name, kind in tensors.items() if isinstance(kind, Output)]
+        again = {**copy.deepcopy(exact), **{name: torch.ones_like(exact[name]) for name in outputs}}
+        op.reference(*exact.values()), op.reference(*again.values())
+        for name in outputs:
+            require(_bits(exact[name]) == _bits(again[name]), f"the reference does not fill {name}")
         for is_bound in (False, True):
             guards = Guards(device)
             placed = dict(
                 zip(tensors, guards.shaped(*map(start.__getitem__, tensors)), strict=True)
             )
-            op.bind(**start | placed)() if is_bound else op(**start | placed)
+            call: Callable[[], object] = partial(op, **start | placed)
+            if is_bound:  # to other values, since a bound call must read them when it runs
+                call = op.bind(**start | {name: t.zero_() for name, t in placed.items()})
+                for name, tensor in placed.items():
+                    tensor.copy_(start[name])
+            call()
             guards.check()
             for name, ours in placed.items():
                 if type(tensors[name]) is Input:
@@ -62,17 +74,23 @@ def cases_of(op: Op) -> dict[str, Callable[[torch.device, torch.dtype], None]]:
 
 def _value(name: str, operand: Input | Scalar, known: dict[str, Any]) -> Any:
     if isinstance(operand, Scalar) or known.get(name, ...) is None:
-        return eval(compiled(name), {}, known)
+        return _evaluate(name, known)
     dtype = alternatives(operand)[0]
     dtype = known[dtype] if isinstance(dtype, str) else dtype
     if name in known:
         return known[name].to("cpu", dtype).contiguous()
-    shape = [eval(compiled(dim.lstrip("*")), {}, known) for dim in operand.dims]
+    shape = [_evaluate(dim.lstrip("*"), known) for dim in operand.dims]
     if dtype.is_floating_point:  # what the kernel leaves unfilled stays NaN
         return (torch.randn(shape) * (math.nan if isinstance(operand, Output) else 1)).to(dtype)
     if dtype.itemsize > 1 and not isinstance(operand, Output):
         raise TypeError(f"the case must give {name}, since random {dtype} may not be valid")
     return torch.randint(2 if dtype == torch.bool else 256, shape).to(dtype)
+
+
+def _evaluate(source: str, known: dict[str, Any]) -> Any:
+    for name in set(compiled(source).co_names) - known.keys():
+        require(False, f"the case must give {name}")
+    return eval(compiled(source), {}, known)
 
 
 def _widened(tensor: Tensor, operand: Any) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ds_accel._discovery import REFERENCE, Plugin, label, registry
-from ds_accel._dispatch import op_named, pin
+from ds_accel._dispatch import declared, pin
 from ds_accel._foreign import PLUGIN_FAULTS, describe, run_probe
 from ds_accel._selection import device_offers, get_accelerator
 from ds_accel.conformance import _accelerator, _packaging, _wrappers
@@ -94,20 +94,18 @@ def _check_wrappers(plugin: Plugin, simulate: bool) -> Iterator[Finding]:
 
 
 def _check_contract(offer: OpOffer) -> Iterator[Finding]:
-    subject = f"op {label(offer.name, offer.format)}"
-    yield (
-        finding := _attempt(subject, "loads", partial(_load_with_cases, offer.name, offer.format))
-    )
+    subject = f"op {(key := label(offer.name, offer.format))}"
+    yield (finding := _attempt(subject, "loads", partial(_load_with_cases, key)))
     if finding[2] == "passed":
-        op = op_named(offer.name, offer.format)
+        op = declared(key)
         for dtype in op.checked:
             for name, case in cases_of(op).items():
                 run = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
                 yield _attempt(_subject(op, REFERENCE, dtype), name, run)
 
 
-def _load_with_cases(name: str, format: str | None) -> Op:
-    if not cases_of(op := op_named(name, format)):
+def _load_with_cases(name: str) -> Op:
+    if not cases_of(op := declared(name)):
         raise ContractError("it has no cases, so no kernel for it could be checked")
     return op
 
@@ -115,9 +113,9 @@ def _load_with_cases(name: str, format: str | None) -> Op:
 def _check_kernel(offer: KernelOffer, simulate: bool) -> Iterator[Finding]:
     name = label(offer.op, offer.format)
     try:
-        op = _load_with_cases(offer.op, offer.format)
+        op = _load_with_cases(name)
     except PLUGIN_FAULTS as error:  # that is the fault of the op's own plugin, if it has one
-        cause = describe(error) if (offer.op, offer.format) in registry().contracts else NO_SUCH_OP
+        cause = describe(error) if name in registry().contracts else NO_SUCH_OP
         yield f"{name} {offer.name}", "all", "not run", cause
         return
     for dtype in op.checked:
@@ -153,7 +151,7 @@ def _subject(op: Op, kernel: str, dtype: torch.dtype) -> str:
 
 def _run_case(op: Op, kernel: str, simulate: bool, case: Callable[[], None]) -> None:
     torch.default_generator.manual_seed(0)
-    with pin(op.name, kernel, simulate=simulate):
+    with pin(op._selector.label, kernel, simulate=simulate):
         case()
 
 

@@ -124,7 +124,10 @@ class FusedOptimizer(Optimizer):
             states = list(map(by_id.get, map(id, params), repeat({})))
         else:
             states = list(map(self.state.get, params, repeat({})))
-        return Active(config, positions, self.rules_for(params, group), params, grads, states)
+        rules = self.rules_for(params, group)
+        if not isinstance(rules, list) or len(rules) != len(params):
+            raise TypeError("rules_for() must return a list with a rule for each parameter")
+        return Active(config, positions, rules, params, grads, states)
 
     def _checked_config(self, group: dict[str, Any]) -> Any:
         if group.get("differentiable"):

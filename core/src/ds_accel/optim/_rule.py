@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,21 @@ class UpdateRule:
     batch: Callable[..., Any]
     state: Mapping[str, State]
     keeps_master: bool = True  # a float32 copy of each 16-bit parameter
+
+    def __post_init__(self) -> None:
+        for key, state in self.state.items():
+            if key in ("param", "grad", STEP, MASTER) or not (
+                state.block is None or state.block > 0
+            ):
+                raise ValueError(f"{self.name}'s state {key!r} needs another name or block")
+        keys = ("param", "grad", STEP, *[MASTER] * self.keeps_master, *self.state)
+        for field in {f"{key}s" for key in keys} - inspect.signature(self.batch).parameters.keys():
+            raise ValueError(f"{self.name}'s batch has no field {field}")
+
+    @functools.cached_property
+    def is_encoded(self) -> bool:
+        """Whether some state has a dtype or shape of its own, as codes and their scales have."""
+        return any(state.dtype or state.block for state in self.state.values())
 
     @functools.cached_property
     def alignment(self) -> int:
@@ -123,13 +139,13 @@ class UpdateKernel:
         """What to update: the masters, with any stale element mended, or else the parameters."""
         return [
             param if master is None else repair_master(master, param)
-            for param, master in zip_longest(batch.params, batch.masters)
+            for param, master in zip_longest(batch.params, getattr(batch, "masters", ()))
         ]
 
     @staticmethod
     def round_into_params(batch: Any) -> None:
         """Store the updated masters in their parameters."""
-        for param, master in zip(batch.params, batch.masters, strict=False):
+        for param, master in zip(batch.params, getattr(batch, "masters", ()), strict=False):
             if master is not None:
                 param.copy_(master)
 

@@ -20,6 +20,12 @@ def completed(rule: UpdateRule, param: Tensor, state: Values, home: torch.device
     """A copy of `state` with what is missing created, in the dtype and on the device needed now."""
     result = {**state, STEP: _step_on(home, state.get(STEP, 0.0))}
     layout = rule.layout(param)
+    missing = [key for key, kind in layout.items() if key not in state and not kind.optional]
+    if missing and rule.is_encoded and STEP in state:
+        raise ValueError(
+            f"a parameter has taken steps but has no {missing[0]}, without which {rule.name} "
+            "cannot read its state; clear all of that state to start it afresh"
+        )
     if MASTER not in layout:
         result.pop(MASTER, None)
     for key, kind in layout.items():

@@ -16,8 +16,7 @@ def check_parameter(rule: UpdateRule, param: Tensor, grad: Tensor, what: str) ->
     """A complex parameter is stepped as real pairs, where all its state can be complex too."""
     check_plain(param, what)
     param_dtypes, grad_dtypes = rule.op.dtypes.values()
-    takes_complex = not any(state.dtype or state.block for state in rule.state.values())
-    is_pair = takes_complex and param.dtype in (torch.complex64, torch.complex128)
+    is_pair = not rule.is_encoded and param.dtype in (torch.complex64, torch.complex128)
     if (param.dtype.to_real() if is_pair else param.dtype) not in param_dtypes:
         raise TypeError(f"{what} is {param.dtype}, which {rule.name} does not support")
     check_writable(param, what)

@@ -38,9 +38,8 @@ class Native:
             function(packed, get_threads())
 
         arguments = structure(text(f"ds_{name}_takes"))
-        bind: Callable[..., Bound]
         bind = arguments.function_of(
-            "_bound(_run, packed, pointers)", _bound=functools.partial, _run=run
+            "bound_(run_, packed, pointers)", bound_=functools.partial, run_=run
         )
         vars(self)[name] = bind
         return bind

@@ -33,7 +33,7 @@ class Structure:
     def pack(self) -> Callable[..., bytes]:
         return self.function_of("packed")
 
-    def function_of(self, result: str, **names: object) -> Any:
+    def function_of(self, result: str, **names: object) -> Callable[..., Any]:
         """A function of the fields, whose `result` may use `packed`, `pointers` and `names`.
 
         It is compiled, as a dataclass's methods are, since a decoded token makes hundreds of calls.
@@ -43,9 +43,11 @@ class Structure:
             for name, code in self._fields
         )
         pointers = ", ".join(name for name, code in self._fields if code == _POINTER)
-        body = result.replace("packed", f"_pack({values})").replace("pointers", f"[{pointers}]")
+        body = result.replace("packed", f"pack_({values})").replace("pointers", f"[{pointers}]")
         keywords = ", ".join(name for name, _ in self._fields)
-        return eval(f"lambda *, {keywords}: {body}", {"_pack": self._struct.pack, **names})
+        names["pack_"] = self._struct.pack
+        function: Callable[..., Any] = eval(f"lambda *, {keywords}: {body}", names)
+        return function
 
 
 structure = functools.cache(Structure)

@@ -79,8 +79,14 @@ class AdamTensors(NamedTuple):
 class AdamKernel(UpdateKernel):
     """One Adam step over many tensors. `load` gives a subclass of `ds_accel.ops.AdamKernel`.
 
-    A batch is an `AdamTensors`. Override `update`, and `sum_squares` for speed. `AddressTable`
-    helps to take all the tensors in one launch.
+    Override `update`, and `sum_squares` for speed. The class is built with one batch, and is given
+    it again at each call. Only the gradients' addresses change in between, so it may keep a table
+    of the others, as `AddressTable` does, but no reference to a tensor.
+
+    A batch is an `AdamTensors`, of parallel lists: `params`, `grads`, `exp_avgs`, `exp_avg_sqs`,
+    `steps`, `masters` (for 16-bit parameters) and `max_exp_avg_sqs` (for AMSGrad). State is
+    float32. One parameter's tensors are dense and share an order in memory, which may be any.
+    `config` is an `AdamConfig`.
     """
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
