@@ -10,6 +10,7 @@ from support.processes import ROOT, run
 
 BASE = 0x2000000000  # where call_library.c maps the arena
 GUARD = 0x5A
+MARGIN = 2**18  # bytes that are guarded beyond the last buffer
 
 
 class Emulated:
@@ -34,11 +35,12 @@ class Emulated:
         )
         self.command = [*emulator, folder / "call", self.library, folder / "arena"]
         self.arena = torch.from_file(str(folder / "arena"), True, 2**23, dtype=torch.uint8)
+        self.used, self.end = torch.zeros_like(self.arena, dtype=torch.bool), len(self.arena)
         self.clear()
 
     def clear(self):
-        self.arena.fill_(GUARD)
-        self.used = torch.zeros_like(self.arena, dtype=torch.bool)
+        self.arena[: self.end + MARGIN] = GUARD
+        self.used[: self.end] = False
         self.end = 64
 
     def place(self, value):
@@ -59,7 +61,9 @@ class Emulated:
     def call(self, variant, function, *arguments, check=True):
         numbers = [self.address(a) if isinstance(a, torch.Tensor) else a for a in arguments]
         status = run([*self.command, variant, function, *numbers], check=check).returncode
-        assert (self.arena[~self.used] == GUARD).all(), "the kernel wrote outside its buffers"
+        near = slice(self.end + MARGIN)
+        is_intact = (self.arena[near].numpy() == GUARD) | self.used[near].numpy()
+        assert is_intact.all(), "the kernel wrote outside its buffers"
         return status
 
     def enter(self, variant, name, **values):

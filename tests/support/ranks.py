@@ -25,7 +25,15 @@ from support.processes import missing
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
+    [
+        *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+        *(
+            "pytest",
+            "transformers.modeling_utils",
+            "transformers.models.auto.modeling_auto",
+            "peft",
+        ),
+    ]
 )
 _NO_NAMESPACES = 77
 

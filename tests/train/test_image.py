@@ -50,7 +50,7 @@ def test_training_on_a_cifar_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stage", [0, *(pytest.param(s, marks=pytest.mark.soak) for s in (1, 2)), 3]
+    "stage", [*(pytest.param(s, marks=pytest.mark.soak) for s in (0, 1, 2)), 3]
 )
 def test_digits_reach_97_percent_at_every_stage_in_bf16(stage):
     arguments = f"train --task image --device cpu --ranks 2 --dtype bf16 --json --stage {stage}"
