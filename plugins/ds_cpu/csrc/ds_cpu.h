@@ -12,7 +12,8 @@
 #define DS_FACT DS_EXPORT __attribute__((weak)) const /* several files may state the same one */
 
 /* A structure whose declaration Python reads from the library, so that it is stated only here.
- * Its fields are pointers, int64_t, double, float, or other such structures. */
+ * Its fields are pointers, int64_t, double, float, or other such structures. A pointer to a
+ * function needs a typedef. */
 #define DS_STRUCT(name, ...)                      \
     typedef struct name { __VA_ARGS__ } name;     \
     DS_FACT char name##_fields[] = #__VA_ARGS__;  \

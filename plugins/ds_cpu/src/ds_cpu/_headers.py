@@ -1,4 +1,4 @@
-"""Noticing that any of many tensors has moved or changed its layout, in one native call."""
+"""Reading the addresses and layouts of many tensors in one native call."""
 
 from __future__ import annotations
 
@@ -18,33 +18,44 @@ _FIXED_FACTS = 5  # of each tensor; a size and a stride follow for each dimensio
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool] | None:
-    """A test that it is given these very tensors, unchanged. None if this torch cannot serve."""
-    if not (queries := _queries()):
+    """A test that a list's tensors are as these are now. None if this torch cannot serve."""
+    if not (fields := _fixed_fields()):
         return None
-    headers = list(map(_internals.header_of, tensors))
-    capacity = sum(_FIXED_FACTS + 2 * tensor.ndim for tensor in tensors)
-    table, facts = Table(headers), Table([0] * capacity)
-    values = {"headers": table, "count": len(headers), "facts": facts, "capacity": capacity}
-    call = functools.partial(_describe(), structure("ds_headers_args").pack(**queries, **values))
-    if call() != capacity:
+    types, capacity = list(map(type, tensors)), sum(_FIXED_FACTS + 2 * t.ndim for t in tensors)
+    table, facts = Table(list(map(id, types))), Table([0] * capacity)
+    packed = structure("ds_headers_args").pack(
+        types=table, count=len(types), facts=facts, capacity=capacity, **fields
+    )
+    describe = _function("ds_describe_tensors")
+    if describe(packed, list(tensors)) != capacity:
         return None
     before = bytes(facts.memory)
 
     def unchanged(given: Sequence[Any], kept_alive: object = table) -> bool:
-        try:  # first, since only the headers of living tensors may be read
-            if list(map(_internals.header_of, given)) != headers:
-                return False
-        except AttributeError:
-            return False
-        return call() == capacity and facts.memory == before
+        fits = type(given) is list and len(given) == len(types)
+        return fits and describe(packed, given) == capacity and facts.memory == before
 
     return unchanged
 
 
+def addresses(tensors: Sequence[Tensor]) -> Table:
+    if (fields := _fixed_fields()) and all(
+        issubclass(kind, Tensor) for kind in set(map(type, tensors))
+    ):
+        count, table = len(tensors), Table([0] * len(tensors))
+        packed = structure("ds_headers_args").pack(
+            types=None, count=count, facts=table, capacity=count, **fields
+        )
+        if _function("ds_tensor_addresses")(packed, list(tensors)) == count:
+            return table
+    return Table(list(map(Tensor.data_ptr, tensors)))
+
+
 @functools.cache
-def _describe() -> Any:
+def _function(name: str) -> Any:
     # It keeps the GIL, so that no other thread can change a tensor meanwhile.
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(("ds_describe_tensors", library()))
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object)
+    return prototype((name, library()))
 
 
 class _Function(int):
@@ -52,13 +63,18 @@ class _Function(int):
 
 
 @functools.cache
-def _queries() -> dict[str, _Function] | None:
-    if not (_internals.TORCH_LIBRARY and _internals.shows_headers):
+def _fixed_fields() -> dict[str, int] | None:
+    if not (_internals.TORCH_LIBRARY and (handle_offset := _internals.handle_offset())):
         return None
     torch_library = ctypes.CDLL(_internals.TORCH_LIBRARY)
     names = [path for path in structure("ds_headers_args").paths if path.startswith("get_")]
     try:
         functions = {name: torch_library[f"aoti_torch_{name}"] for name in names}
+        functions["list_item"] = ctypes.pythonapi["PyList_GetItem"]
     except AttributeError:
         return None
-    return {n: _Function(ctypes.cast(f, ctypes.c_void_p).value or 0) for n, f in functions.items()}
+    return {
+        **{n: _Function(ctypes.cast(f, ctypes.c_void_p).value or 0) for n, f in functions.items()},
+        "type_offset": object.__basicsize__ - 8,  # the type ends every object's header
+        "handle_offset": handle_offset,
+    }

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -21,8 +20,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TORCH_LIBRARY = find("torch._C:__file__")  # without it, kernels warn and use one thread
 
-header_of = attrgetter("_cdata")  # the address of a tensor's C++ object
-shows_headers = find("torch:Tensor._cdata") is not None  # or optimizers ask each tensor in Python
+# An object's C++ address comes after Python's header, for a tensor and for what pybind11 wraps.
+_HEADER = object.__basicsize__
+_word_at = ctypes.c_void_p.from_address
+
+
+def handle_offset() -> int | None:
+    """Where a tensor points to its C++ object. Without it, optimizers ask each one in Python."""
+    if (field := find("torch:Tensor._cdata")) is None:
+        return None
+    tensor = torch.empty(0, device="cpu")
+    offsets = (_HEADER, _HEADER + 8)
+    return next(
+        (at for at in offsets if _word_at(id(tensor) + at).value == field.__get__(tensor)), None
+    )
+
 
 mkldnn_is_enabled = find("torch._C:_get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled)
 mkldnn_linear = find("torch:ops.mkldnn._linear_pointwise.default")  # or torch's product stays
@@ -81,10 +93,6 @@ FOR_SHARED_MEMORY = (
         for op in (ALL_GATHER_OPERATOR, REDUCE_SCATTER_OPERATOR)
     ),
 )
-
-# pybind11 stores an object's C++ address after Python's header.
-_HEADER = object.__basicsize__
-_word_at = ctypes.c_void_p.from_address
 
 
 def check_torch(group: ProcessGroup) -> None:

@@ -16,7 +16,7 @@ from ds_cpu._native import DTYPE_CODES, Bound, Native, Table
 
 
 def _addresses(tensors: Sequence[Tensor]) -> Table | None:
-    return Table(list(map(Tensor.data_ptr, tensors))) if tensors else None
+    return _headers.addresses(tensors) if tensors else None
 
 
 class NativeAdam(AdamKernel):
