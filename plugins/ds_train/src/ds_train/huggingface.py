@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import ds_accel
-from ds_accel import DsAccelError
+from ds_accel import DsAccelError, UnsupportedError
 from ds_accel.distributed import ensure_process_group
 from ds_train import _internals
 from ds_train._optimizers import Recipe
@@ -139,7 +139,7 @@ def _check_trainer(trainer: Any) -> None:
         raise DsAccelError("this trainer is already attached; call attach() once for each trainer")
     for name in (*_internals.NORM_METHODS, *_OPTIMIZER_METHODS):
         if not callable(getattr(Trainer, name, None)):
-            raise DsAccelError(
+            raise UnsupportedError(
                 f"the Trainer of transformers {transformers.__version__} has no {name}, which "
                 f"attach() relies on; {_TESTED}, or leave out attach()"
             )
