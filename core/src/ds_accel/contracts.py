@@ -163,12 +163,10 @@ class Op:
         return outputs[0] if len(outputs) == 1 else outputs or None
 
     def _check_kinds(self) -> None:
-        for name in (
-            "operands",
-            "dtypes",
-            "requires",
-            *["cases"] * (not isinstance(self.cases, str)),
-        ):
+        tables = ["operands", "dtypes", "requires"]
+        if not isinstance(self.cases, str):
+            tables.append("cases")
+        for name in tables:
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{self.name}'s {name} must be a dict, not {getattr(self, name)!r}")
         for name, kind in self.operands.items():
@@ -227,8 +225,11 @@ class BoundCall:
 
     def _pack(self) -> None:
         kernel = self._op._kernel_for(self._call)
-        pack = getattr(kernel, "bind", functools.partial(functools.partial, kernel))
-        self._run: Callable[[], object] = pack(*self._operands)
+        self._run: Callable[[], object]
+        if hasattr(kernel, "bind"):
+            self._run = kernel.bind(*self._operands)
+        else:
+            self._run = functools.partial(kernel, *self._operands)
         self._generation = self._op.generation
 
 

@@ -39,9 +39,8 @@ def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool] | None:
 
 
 def addresses(tensors: Sequence[Tensor]) -> Table:
-    if (fields := _fixed_fields()) and all(
-        issubclass(kind, Tensor) for kind in set(map(type, tensors))
-    ):
+    are_tensors = all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
+    if are_tensors and (fields := _fixed_fields()):
         count, table = len(tensors), Table([0] * len(tensors))
         packed = structure("ds_headers_args").pack(
             types=None, count=count, facts=table, capacity=count, **fields
@@ -58,7 +57,7 @@ def _function(name: str) -> Any:
     return prototype((name, library()))
 
 
-class _Function(int):
+class _Address(int):
     data_ptr = int.__int__
 
 
@@ -74,7 +73,7 @@ def _fixed_fields() -> dict[str, int] | None:
     except AttributeError:
         return None
     return {
-        **{n: _Function(ctypes.cast(f, ctypes.c_void_p).value or 0) for n, f in functions.items()},
+        **{n: _Address(ctypes.cast(f, ctypes.c_void_p).value or 0) for n, f in functions.items()},
         "type_offset": object.__basicsize__ - 8,  # the type ends every object's header
         "handle_offset": handle_offset,
     }
