@@ -1,9 +1,23 @@
 """The entry module: what this plugin offers."""
 
-from ds_accel import Command, hookimpl
+from ds_accel import Command, OpOffer, hookimpl
+
+# The module of ds_infer._ops that declares each op
+_HOMES = {
+    **dict.fromkeys(("add_rms_norm", "gated_activation"), "rowwise"),
+    **dict.fromkeys(("rotate_and_cache", "grouped_attention"), "attention"),
+    **dict.fromkeys(("top_k_routing", "gated_experts"), "experts"),
+}
+
+
+@hookimpl
+def ds_contracts() -> list[OpOffer]:
+    return [
+        OpOffer(name=op, load=f"ds_infer._ops.{home}:{op.upper()}") for op, home in _HOMES.items()
+    ]
 
 
 @hookimpl
 def ds_commands() -> list[Command]:
-    summary = "continue a prompt with BLOOM or GPT-2, and report the speed"
+    summary = "continue a prompt with a language model, and report the speed"
     return [Command(name="generate", help=summary, load="ds_infer._cli.options:main")]

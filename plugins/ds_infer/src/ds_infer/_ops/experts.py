@@ -1,0 +1,91 @@
+"""A mixture of experts: choosing each token's experts, and running them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ds_accel.contracts import Input, Op, Output, Scalar
+from ds_infer._ops.rowwise import KNOWN_ACTIVATION, activated
+
+
+def _top_k_routing(
+    logits: Tensor, top_k: int, renormalize: bool, chosen: Tensor, shares: Tensor
+) -> None:
+    """The `top_k` experts with the highest logits, best first, and their softmax probabilities.
+
+    Among equals the lower index wins, and a NaN counts as highest. With `renormalize`, the shares
+    add up to 1.
+    """
+    wide = logits.float()
+    best = wide.nan_to_num(math.inf, math.inf, -math.inf).argsort(
+        dim=1, descending=True, stable=True
+    )[:, :top_k]
+    chosen.copy_(best)
+    shares.copy_(
+        wide.gather(1, best).softmax(1) if renormalize else wide.softmax(1).gather(1, best)
+    )
+
+
+def _gated_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: str,
+    out: Tensor,
+) -> None:
+    """For each row, the sum of its chosen experts' gated MLPs, each times its share.
+
+    `gate_up` has an expert's gate weights, and then its up weights. What passes between the two
+    products may be rounded to `dtype`. A row that names no existing expert in some place is NaN.
+    """
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        rows, places = (chosen == expert).nonzero(as_tuple=True)
+        if 0 <= expert < len(gate_up):
+            gate, up = (x[rows] @ gate_up[expert].T).float().chunk(2, 1)
+            result = (activated(gate, activation) * up).to(x.dtype) @ down[expert].T
+            total.index_add_(0, rows, result.float() * shares[rows, places, None])
+        else:
+            total[rows] = math.nan
+    out.copy_(total)
+
+
+TOP_K_ROUTING = Op(
+    "top_k_routing",
+    _top_k_routing,
+    {
+        "logits": Input("*rows, experts"),
+        "top_k": Scalar(int),
+        "renormalize": Scalar(bool),
+        "chosen": Output("*rows, top_k", torch.int32),
+        "shares": Output("*rows, top_k", torch.float32),
+    },
+    requires={
+        "1 <= top_k <= experts": "top_k must be from 1 to {experts}, not {top_k}",
+        "experts <= 4096": "there may be 4096 experts at most, not {experts}",
+    },
+    cases="ds_infer._ops.cases:TOP_K_ROUTING",
+)
+GATED_EXPERTS = Op(
+    "gated_experts",
+    _gated_experts,
+    {
+        "x": Input("*rows, hidden_size"),
+        "gate_up": Input("experts, 2 * inner_size, hidden_size", contiguous=True),
+        "down": Input("experts, hidden_size, inner_size", contiguous=True),
+        "chosen": Input("*rows, top_k", torch.int32),
+        "shares": Input("*rows, top_k", torch.float32),
+        "activation": Scalar(str, default="silu"),
+        "out": Output("*rows, hidden_size"),
+    },
+    requires={
+        **KNOWN_ACTIVATION,
+        "experts <= 4096": "there may be 4096 experts at most, not {experts}",
+    },
+    cases="ds_infer._ops.cases:GATED_EXPERTS",
+)
