@@ -66,11 +66,15 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 38
+    assert len(kernels) == 49
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    # GPUs from 8.6 to 8.9 have 99 KiB of shared memory, which is less than 8.0 and 9.0 have.
+    shared = 64 * 1024 if target in ("sm_75", "gfx942") else 99 * 1024
+    assert [kernel for kernel in kernels if kernel["shared"] > shared] == []
     # Enough for every element that a thread reads. AMD has twice the threads in a block.
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
     needed |= {"attend": 2, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
+    needed |= {"attend_tiles": 2, "multiply_vectors": 4, "multiply_tiles": 2, "add_rms_norm": 2}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ds_cuda._kernels import attention, rowwise
-from ds_cuda._launch import DTYPE_CODES, on_device, stored
+from ds_cuda._launch import DTYPE_CODES, on_device, power_of_two, stored
 
 BLOCK = 1024
 ATTEND_WARPS = 8
@@ -14,13 +14,13 @@ _CACHE_BLOCK = 4096  # elements of the keys that `attend` reads at a time
 
 def norm_shape(width: int) -> tuple[int, int]:
     """The block that holds a row, and the warps that keep it in registers."""
-    block = _power_of_two(width)
+    block = power_of_two(width)
     return block, max(1, min(16, block // 256))
 
 
 def attend_shape(width: int) -> tuple[int, int]:
     """How many keys to take at a time, and their padded width."""
-    padded = max(16, _power_of_two(width))
+    padded = max(16, power_of_two(width))
     return max(1, _CACHE_BLOCK // padded), padded
 
 
@@ -133,7 +133,3 @@ def _add_bias(x: Tensor, bias: Tensor, residual: Tensor | None) -> None:
             GELU=residual is None,
             BLOCK=BLOCK,
         )
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

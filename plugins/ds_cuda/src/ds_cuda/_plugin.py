@@ -17,6 +17,12 @@ _KERNELS = {
     "packbits": "ds_cuda._bits:packbits",
     "unpackbits": "ds_cuda._bits:unpackbits",
     **{op: f"ds_cuda._inference:{op}" for op in _INFERENCE_OPS},
+    "add_rms_norm": "ds_cuda._rowwise:add_rms_norm",
+    "gated_activation": "ds_cuda._rowwise:gated_activation",
+    "rotate_and_cache": "ds_cuda._attention:rotate_and_cache",
+    "grouped_attention": "ds_cuda._attention:grouped_attention",
+    "top_k_routing": "ds_cuda._experts:top_k_routing",
+    "gated_experts": "ds_cuda._experts:gated_experts",
 }
 _DRIVER_FILE = "/dev/nvidiactl"
 

@@ -46,3 +46,14 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         result = value
     return result
+
+
+@triton.jit
+def load_biased(
+    x: tl.tensor, bias: tl.tensor | None, at: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """In fp32, with zeros outside."""
+    result = widen(tl.load(x + at, inside, 0), DTYPE)
+    if bias is not None:
+        result += widen(tl.load(bias + at, inside, 0), DTYPE)
+    return result
