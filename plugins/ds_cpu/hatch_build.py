@@ -62,7 +62,7 @@ def build_library(compiler: list[str], output: Path) -> None:
         jobs = [[*compiler, *FLAGS, "-c", *units[name], "-o", o] for name, o in objects.items()]
         list(pool.map(run, jobs))
         output.unlink(missing_ok=True)  # a running process may have the old file mapped
-        run([*compiler, "-shared", *objects.values(), "-lm", "-o", str(output)])
+        run([*compiler, "-shared", *objects.values(), "-lm", "-pthread", "-o", str(output)])
 
 
 class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]

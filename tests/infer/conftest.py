@@ -4,7 +4,7 @@ import pytest
 
 from ds_accel import ops
 from ds_cpu._library import best_variant
-from ds_cpu_plugin import _KERNELS
+from support.language_models import DECODER_OPS
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +12,6 @@ def kernel(request):
     """Pins every inference op: to the best native kernel, unless a test asks for another."""
     name = getattr(request, "param", f"cpu-{best_variant()}")
     with contextlib.ExitStack() as pins:
-        for op in (*_KERNELS["rowwise"], *_KERNELS["attention"], *_KERNELS["linear"]):
+        for op in DECODER_OPS:
             pins.enter_context(ops.pin(op, name))
         yield name

@@ -37,7 +37,11 @@ def facts(model):
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (lambda: nn.Linear(2, 2), {}, "Linear is not a transformers BLOOM or GPT-2"),
+        (
+            lambda: nn.Linear(2, 2),
+            {},
+            "Linear is not a transformers model of a supported type: llama, ",
+        ),
         (lambda: gpt2(activation_function="relu"), {}, "activation_function='relu'"),
         (lambda: gpt2(add_cross_attention=True), {}, "add_cross_attention"),
         (lambda: bloom(slow_but_exact=True, pretraining_tp=2), {}, "slow_but_exact"),

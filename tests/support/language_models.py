@@ -1,8 +1,21 @@
-"""Random BLOOMs and GPT-2s in which every weight matters, and a comparison with transformers."""
+"""Random decoders in which every weight matters, and a comparison with transformers."""
+
+from functools import partial
 
 import torch
-from transformers import BloomConfig, BloomForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BloomConfig,
+    BloomForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
+DECODER_OPS = (
+    *("linear", "layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm", "gated_activation"),
+    *("rotate_and_cache", "grouped_attention", "top_k_routing", "gated_experts"),
+)
 WORDS = 211
 COMMON = {"vocab_size": WORDS, "eos_token_id": None, "bos_token_id": 1, "pad_token_id": 0}
 
@@ -27,6 +40,35 @@ def bloom(heads=6, width=8, layers=2, **options):
 def gpt2(heads=5, width=8, layers=2, **options):
     shape = {"n_embd": heads * width, "n_head": heads, "n_layer": layers, "n_positions": 256}
     return _shaken(GPT2LMHeadModel, GPT2Config(**shape, **COMMON, **options))
+
+
+_SIZES = {
+    **{"hidden_size": 42, "intermediate_size": 53, "num_hidden_layers": 2, "rms_norm_eps": 0.01},
+    **{"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10},
+}
+_MIXED_LAYERS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {  # each with what sets it apart switched on
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {"use_sliding_window": True, **_MIXED_LAYERS},
+    "qwen3": {"use_sliding_window": True, "attention_bias": True, **_MIXED_LAYERS},
+    "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.6},
+    "gemma3_text": {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0, **_MIXED_LAYERS},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 6},
+    "qwen3_moe": {
+        **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
+        **{"mlp_only_layers": [0], "norm_topk_prob": False},
+    },
+}
+
+
+def decoder(family="llama", **options):
+    """A Llama-like model in odd sizes."""
+    config = AutoConfig.for_model(family, **_SIZES | COMMON | FAMILIES[family] | options)
+    # torch's grouped product, the default for experts, takes only aligned sizes.
+    return _shaken(
+        partial(AutoModelForCausalLM.from_config, experts_implementation="eager"), config
+    )
 
 
 def words(*shape):

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Raise it, here and in _library.py, when the meaning of anything exported changes. */
-#define DS_ABI 8
+#define DS_ABI 9
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))
@@ -28,10 +28,21 @@
 #define DS_JOIN(a, b) DS_PASTE(a, b)
 #define DS_IN_VARIANT(name) DS_JOIN(ds_##name##_, DS_VARIANT)
 
-/* Begins an entry point, which Python calls by name with the fields of `type` as keywords. */
-#define DS_ENTRY(name, type)                  \
-    DS_FACT char ds_##name##_takes[] = #type; \
-    DS_EXPORT void DS_IN_VARIANT(name)(const type *args, int64_t threads)
+/* Begins an entry point, which Python calls by name with the fields of `type` as keywords.
+ * Python gets the size of any scratch that it could not have, or else 0. */
+#define DS_ENTRY(name, type)                                                   \
+    DS_FACT char ds_##name##_takes[] = #type;                                  \
+    static void name##_entry(const type *args, int64_t threads);               \
+    DS_EXPORT int64_t DS_IN_VARIANT(name)(const type *args, int64_t threads) { \
+        name##_entry(args, threads);                                           \
+        return ds_take_shortfall();                                            \
+    }                                                                          \
+    static void name##_entry(const type *args, int64_t threads)
+
+/* Aligned memory of the calling thread, valid until it asks again. Every call reuses it, so it
+ * stays in the cache. If this returns NULL, the entry point returns at once. */
+void *ds_scratch(int64_t bytes);
+int64_t ds_take_shortfall(void);
 
 enum { DS_F32, DS_BF16, DS_F16, /* only for reductions: */ DS_F64, DS_I64, DS_I32, DS_I8, DS_U8, DS_BOOL };
 enum { DS_SUM, DS_AVG, DS_MIN, DS_MAX, DS_PRODUCT, /* only for integers: */ DS_BAND, DS_BOR, DS_BXOR };
@@ -42,6 +53,7 @@ DS_INLINE int64_t ds_element_size(int dtype) {
 }
 DS_INLINE int64_t ds_min(int64_t a, int64_t b) { return a < b ? a : b; }
 DS_INLINE int64_t ds_max(int64_t a, int64_t b) { return a > b ? a : b; }
+DS_INLINE int64_t ds_round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
 /* Combines the sources in order, on one thread. `out` may be one of them. */
 typedef void ds_reduce(void *out, const void *const *sources, int n, int dtype, int op,

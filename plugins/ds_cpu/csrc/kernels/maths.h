@@ -39,6 +39,31 @@ DS_INLINE float lane_max(vec x) {
     return most;
 }
 
+/* Lane i of the result is the sum of x[i]. It overwrites x. */
+DS_INLINE vec lane_sums(vec x[LANES]) {
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+        for (int k = 0; k < half; k++) x[k] = zip(x[k], x[k + half], 0) + zip(x[k], x[k + half], 1);
+    return x[0];
+}
+
+DS_INLINE void transpose(vec x[LANES]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        vec zipped[LANES];
+#pragma GCC unroll 16
+        for (int k = 0; k < LANES; k++) zipped[k] = zip(x[k / 2], x[k / 2 + LANES / 2], k % 2);
+#pragma GCC unroll 16
+        for (int k = 0; k < LANES; k++) x[k] = zipped[k];
+    }
+}
+
+/* The same as `load`, for a tensor that may be absent. */
+DS_INLINE vec load_or_zero(const void *base, int dtype, int64_t at, int64_t count) {
+    return base ? load(base, dtype, at, count) : splat(0);
+}
+
 /* e^x for x <= 88, within 2e-7. It keeps a NaN. Below -60 it gives 0, so that no product with it
  * is subnormal, which is slow. */
 DS_INLINE vec exponential(vec x) {
@@ -50,4 +75,27 @@ DS_INLINE vec exponential(vec x) {
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     for (int k = 0; k < 7; k++) series = fused(series, r, splat(terms[k]));
     return choose(x < -60, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+/* x / (1 + e^power), which both activations are. */
+DS_INLINE vec damped(vec x, vec power) {
+    return choose(power > 80, splat(0), x / (1 + exponential(power)));
+}
+
+DS_INLINE vec silu(vec x) { return damped(x, -x); }
+
+/* (1 + tanh(u)) / 2 is 1 / (1 + e^-2u). */
+DS_INLINE vec gelu_tanh(vec x) {
+    const float factor = -2 * 0.7978845608f;
+    return damped(x, x * fused(x * x, splat(factor * 0.044715f), splat(factor)));
+}
+
+/* What RMSNorm multiplies by, given the squares of `count` elements. */
+DS_INLINE float inverse_rms(vec squares, int64_t count, double eps) {
+    return 1 / sqrtf(lane_sum(squares) / count + (float)eps);
+}
+
+/* All ones is a NaN in every dtype. */
+DS_INLINE void fill_with_nan(void *out, int dtype, int64_t count) {
+    memset(out, 0xff, count * ds_element_size(dtype));
 }

@@ -51,14 +51,10 @@ static void add_and_norm(const void *args, int64_t row, int64_t end) {
     for (; row < end; row++) FOR_DTYPE(a.dtype, D, add_and_norm_row(a, D, row * a.hidden_size))
 }
 
-/* (1 + tanh(u)) / 2 is 1 / (1 + e^-2u). */
 DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
     EACH_VECTOR(a.hidden_size, {
         vec x = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
-        vec power =
-            x * fused(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
-        vec y = choose(power > 80, splat(0), x / (1 + exponential(power)));
-        store(a.x, dtype, start + at, count, y);
+        store(a.x, dtype, start + at, count, gelu_tanh(x));
     });
 }
 

@@ -46,6 +46,18 @@ DS_INLINE uvec extend(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); 
 DS_INLINE hvec shorten(uvec x) { return (hvec)_mm512_cvtepi32_epi16((__m512i)x); }
 DS_INLINE vec from_f16(hvec x) { return _mm512_cvtph_ps((__m256i)x); }
 DS_INLINE hvec to_f16(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+/* The lanes of a and b in turn, from their low or their high halves. */
+DS_INLINE vec zip(vec a, vec b, int high) {
+    ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(a, (__m512i)(order + 8 * high), b);
+}
+/* c plus the products of the two bfloat16 in each lane. Only some processors have this, so it is
+ * assembly: with a compiler flag, the extension could turn up anywhere. */
+#define HAS_BF16_PAIRS
+DS_INLINE vec fused_pairs(vec a, vec b, vec c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
 
 #elif defined(DS_ISA_AVX2)
 #include <immintrin.h>
@@ -59,6 +71,11 @@ DS_INLINE hvec shorten(uvec x) {
 }
 DS_INLINE vec from_f16(hvec x) { return _mm256_cvtph_ps((__m128i)x); }
 DS_INLINE hvec to_f16(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+DS_INLINE vec zip(vec a, vec b, int high) {
+    vec first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
+    return high ? _mm256_permute2f128_ps(first, second, 0x31)
+                : _mm256_permute2f128_ps(first, second, 0x20);
+}
 
 #elif defined(DS_ISA_NEON)
 #include <arm_neon.h>
@@ -98,6 +115,12 @@ DS_INLINE hvec to_f16(vec x) {
     half = choose_bits((vec)size >= 0x1p16f, (uvec){0} + 0x7c00, half);
     half = choose_bits(x != x, (uvec){0} + 0x7e00, half);
     return shorten(half | ((uvec)x >> 16 & 0x8000));
+}
+#endif
+
+#if LANES == 4
+DS_INLINE vec zip(vec a, vec b, int high) {
+    return high ? (vec){a[2], b[2], a[3], b[3]} : (vec){a[0], b[0], a[1], b[1]};
 }
 #endif
 

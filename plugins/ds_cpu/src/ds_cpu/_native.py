@@ -19,8 +19,39 @@ from ds_cpu._structures import structure, text
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in ds_cpu.h
 
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
+_CHAIN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 Bound = Callable[[], object]
+
+
+class _Call:
+    """An entry point with its arguments. It keeps alive whatever they point to."""
+
+    __slots__ = ("_function", "_packed", "_pointees")
+
+    def __init__(self, function: Any, packed: bytes, pointees: object) -> None:
+        self._function, self._packed, self._pointees = function, packed, pointees
+
+    def __call__(self) -> None:
+        _check(self._function(self._packed, torch.get_num_threads()))
+
+    @staticmethod
+    def chain(calls: Sequence[_Call]) -> Bound:
+        """The calls in order, as one call with one parallel region."""
+        calls = list(calls)
+        links = (_Link * len(calls))(*((call._function, call._packed) for call in calls))
+        run_chain = _CHAIN(("ds_run_chain", library()))
+        return lambda: _check(run_chain(links, len(calls), torch.get_num_threads()))
+
+
+class _Link(ctypes.Structure):
+    _fields_ = (("entry", _ENTRY), ("args", ctypes.c_char_p))
+
+
+def _check(shortfall: int) -> None:
+    if shortfall:
+        raise MemoryError(f"a CPU kernel could not get {shortfall} bytes of scratch memory")
 
 
 class Native:
@@ -32,14 +63,10 @@ class Native:
     def __getattr__(self, name: str) -> Callable[..., Bound]:
         if name.startswith("_"):
             raise AttributeError(name)
-        function, get_threads = _function(name, self.variant), torch.get_num_threads
-
-        def run(packed: bytes, kept_alive: object) -> None:
-            function(packed, get_threads())
-
+        function = _function(name, self.variant)
         arguments = structure(text(f"ds_{name}_takes"))
         bind = arguments.function_of(
-            "bound_(run_, packed, pointers)", bound_=functools.partial, run_=run
+            "call_(entry_, packed, pointers)", call_=_Call, entry_=function
         )
         vars(self)[name] = bind
         return bind
@@ -73,9 +100,8 @@ def load(module: str, op: str, variant: str) -> Any:
     return functools.partial(found, native) if isinstance(found, type) else Kernel(found, native)
 
 
-def _function(name: str, variant: str) -> Callable[[bytes, int], None]:
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
-    return prototype((f"ds_{name}_{variant}", library()))
+def _function(name: str, variant: str) -> Any:
+    return _ENTRY((f"ds_{name}_{variant}", library()))
 
 
 @functools.cache

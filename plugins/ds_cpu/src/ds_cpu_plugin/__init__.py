@@ -22,6 +22,9 @@ _KERNELS = {
     "rowwise": ["layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"],
     "attention": ["split_qkv", "masked_softmax", "attend"],
     "linear": ["linear"],
+    "rms_norm": ["add_rms_norm"],
+    "grouped_attention": ["rotate_and_cache", "grouped_attention"],
+    "gated_mlp": ["gated_activation", "top_k_routing", "gated_experts"],
 }
 
 

@@ -1,4 +1,4 @@
-"""Fused BLOOM and GPT-2 inference on any ds-accel device."""
+"""Fused inference for transformers' decoders, on any ds-accel device."""
 
 from __future__ import annotations
 

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_accel
-from ds_infer import _internals, _parallel
+from ds_infer import _internals, _parallel, _positions, _reading
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
-from ds_infer._weights import DTYPES, check_modules, check_parameters
+from ds_infer._share import Share
+from ds_infer._stock import DTYPES, check_parameters
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -23,17 +24,20 @@ def accelerate(
     *,
     dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
+    capture_graph: bool = False,
 ) -> _Model:
-    """Run a transformers BLOOM or GPT-2 on the selected accelerator's fused kernels.
+    """Run a transformers decoder, such as a Llama, on the selected accelerator's fused kernels.
 
     The model is moved there, put in evaluation mode and changed in place, and is also returned.
     With `tensor_parallel`, the ranks of `group` each keep a part of its heads and MLPs, and must
-    all make the same calls. Whatever is not supported raises, and leaves the model as it was.
+    all make the same calls. With `capture_graph`, a decoding step is captured once and replayed.
+    Whatever is not supported raises, and leaves the model as it was.
     """
     family = family_of(model)
     base: Any = model.base_model
-    if not isinstance(tensor_parallel, bool):
-        raise TypeError(f"tensor_parallel must be True or False, not {tensor_parallel!r}")
+    for name, flag in {"tensor_parallel": tensor_parallel, "capture_graph": capture_graph}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     if group is not None and not tensor_parallel:
         raise ValueError("group= is for tensor_parallel=True")
     if "forward" in vars(base):
@@ -41,31 +45,38 @@ def accelerate(
         raise ValueError(
             f"the model {'is already accelerated' if again else 'has a replaced forward'}"
         )
-    share = _parallel.whole(base, family)
-    check_modules(base, family, share.heads, share.inner)
+    _reading.check(base, family)
     check_parameters(model)
-    _internals.tables(base)
+    _internals.tables(base, _internals.MEMBER_TABLES)
     accelerator, dtype = ds_accel.get_accelerator(), dtype or base.dtype
     if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
         raise ValueError(
             f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
         )
+    if capture_graph and not accelerator.supports_graphs():
+        raise ValueError(
+            f"capture_graph needs a device with graphs, and {accelerator.name} has none"
+        )
+    if capture_graph and tensor_parallel:
+        raise ValueError("capture_graph is not supported with tensor_parallel")
+    share = Share.whole(base.config)
     if tensor_parallel:
         _internals.check_generate(model)
-        share = _parallel.plan(model, share, dtype, group)
+        share = _parallel.plan(model, family, dtype, group)
 
     if share.size > 1:
         _parallel.shard(base, family, share)
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
         if hasattr(model, "generate"):
             vars(model)[_internals.STOPPING_CRITERIA] = _parallel.CriteriaInStep(model, share)
-    model.to(accelerator.device(), dtype).eval()
-    vars(base)["forward"] = FusedForward(base, family, share)
+    _positions.restore_frequencies(base)
+    vars(base)["forward"] = FusedForward(base, share, capture_graph)
     vars(base)[_internals.APPLY] = ForgetsWeights(base)
-    base.forward.weights()
+    model.to(accelerator.device(), dtype).eval()
+    base.forward.prepare()
     for module in (model, base):
         vars(module)["train"] = EvalOnly(module)
     head = getattr(model, "lm_head", None)
-    if type(head) is nn.Linear and head.bias is None and "forward" not in vars(head):
+    if type(head) is nn.Linear and "forward" not in vars(head):
         vars(head)["forward"] = FusedHead(head, share)
     return model

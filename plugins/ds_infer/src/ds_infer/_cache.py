@@ -2,91 +2,155 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ds_infer._decoder import Decoder
 
 _GRAIN = 64  # tokens
+
+
+class Slots(NamedTuple):
+    """Where one layer's keys and values are written, and how many tokens came before slot 0."""
+
+    keys: Tensor
+    values: Tensor
+    dropped: int
 
 
 def _filled(index: int) -> property:
     """The used part of a buffer. A tensor assigned here is full, so it is never written."""
 
-    def read(layer: RoomyLayer) -> Any:
+    def read(layer: PreallocatedCacheLayer) -> Any:
         buffer, length = layer.buffers[index], layer.lengths[index]
-        return buffer if buffer is None or buffer.ndim != 4 else buffer[:, :, :length]
+        if buffer is None or buffer.ndim != 4:
+            return buffer
+        return buffer[:, :, length - layer.needed_of(length) : length]
 
-    def assign(layer: RoomyLayer, tensor: Tensor | None) -> None:
-        layer.buffers[index] = tensor
+    def assign(layer: PreallocatedCacheLayer, tensor: Tensor | None) -> None:
+        layer.buffers[index], layer.slots = tensor, None
         layer.lengths[index] = 0 if tensor is None or tensor.ndim != 4 else tensor.shape[2]
 
     return property(read, assign)
 
 
-class RoomyLayer(DynamicLayer):
+class PreallocatedCacheLayer(DynamicLayer):
     """Whatever transformers does to a DynamicLayer's keys and values works on this too."""
 
     keys, values = _filled(0), _filled(1)
+    buffers: list[Any]
+    lengths: list[int]
+    slots: Slots | None = None  # the buffers, if they are this layer's own to write
 
-    def __init__(self, keys: Tensor | None = None, values: Tensor | None = None) -> None:
-        self.buffers: list[Any] = [None, None]
-        self.lengths = [0, 0]
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.values = keys, values
+    @classmethod
+    def like(cls, other: Any) -> PreallocatedCacheLayer:
+        """It shares the other's tensors and has no room, so it moves before it writes."""
+        layer = cls.__new__(cls)
+        state = {name: v for name, v in vars(other).items() if name not in ("keys", "values")}
+        vars(layer).update(state, buffers=[None, None], lengths=[0, 0])
+        layer.keys, layer.values = other.keys, other.values
+        return layer
 
-    def __copy__(self) -> RoomyLayer:
-        return _roomy(self)  # which has no room, so it moves before it writes
+    def __copy__(self) -> PreallocatedCacheLayer:
+        return self.like(self)
 
     def get_seq_length(self) -> int:
         return self.lengths[0]
 
+    def needed_of(self, length: int) -> int:
+        """How many of the last `length` tokens a later one may see."""
+        return length
+
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.lengths[0]:
-            self.buffers = [b.index_select(0, beam_idx.to(b.device)) for b in self.buffers]
+            with torch.inference_mode(False):
+                self.buffers = [b.index_select(0, beam_idx.to(b.device)) for b in self.buffers]
+            if self.slots is not None:
+                self.slots = Slots(self.buffers[0], self.buffers[1], self.slots.dropped)
 
-    def with_room(self, query: Tensor) -> list[Tensor]:
-        """Buffers that can take as many more tokens as `query` has."""
-        batch, heads, tokens, width = query.shape
-        length = self.lengths[0]
-        if length and self.buffers[0].shape[2] == self.buffers[1].shape[2] >= length + tokens:
-            return self.buffers
-        needed = length + tokens
-        capacity = -(-(needed + max(_GRAIN, needed // 4)) // _GRAIN) * _GRAIN
-        grown = [query.new_empty(batch, heads, capacity, width) for _ in range(2)]
-        for new, old in zip(grown, self.buffers, strict=True):
-            if length:
-                new[:, :, :length] = old[:, :, :length]
-        self.buffers, self.device, self.is_initialized = grown, query.device, True
+    def reserve(self, decoder: Decoder, batch: int, tokens: int) -> Slots:
+        """Slots that can take `tokens` more. They are the same object for as long as they last."""
+        length, slots = self.lengths[0], self.slots
+        kept = self.needed_of(length)
+        wanted = kept + tokens + max(_GRAIN, (kept + tokens) // 4)
+        # Far too much room is what a long prompt leaves in a layer with a window.
+        if slots is not None and length and length + tokens <= slots.keys.shape[2] <= 4 * wanted:
+            return slots
+        grown = new_slots(
+            decoder, batch, -(-wanted // _GRAIN) * _GRAIN, self.get_seq_length() - kept
+        )
+        if kept:
+            grown.keys[:, :, :kept], grown.values[:, :, :kept] = self.keys, self.values
+        self.buffers, self.lengths, self.slots = [grown.keys, grown.values], [kept, kept], grown
+        self.device, self.is_initialized = decoder.device, True
         return grown
 
+    def advance(self, tokens: int) -> None:
+        self.lengths = [self.lengths[0] + tokens] * 2
 
-def adopt(cache: Any, count: int, shape: tuple[int, int, int], like: Tensor) -> list[RoomyLayer]:
-    """The cache's layers, made roomy. `shape` is batch, heads and head width."""
-    kinds = {type(layer) for layer in getattr(cache, "layers", ())}
-    if type(cache) is not DynamicCache or cache.offloading or kinds - {DynamicLayer, RoomyLayer}:
+
+class PreallocatedWindowLayer(DynamicSlidingWindowLayer, PreallocatedCacheLayer):
+    """It drops the tokens that have left its window whenever it runs out of room."""
+
+    def needed_of(self, length: int) -> int:
+        return length if self.record_past else min(length, self.sliding_window - 1)
+
+    def advance(self, tokens: int) -> None:
+        super().advance(tokens)
+        self.cumulative_length += tokens
+
+
+RoomyLayer = PreallocatedCacheLayer  # its name in caches that release 0.1.0 pickled
+
+_PREALLOCATED: dict[type, type[PreallocatedCacheLayer]] = {
+    **dict.fromkeys((DynamicLayer, PreallocatedCacheLayer), PreallocatedCacheLayer),
+    **dict.fromkeys((DynamicSlidingWindowLayer, PreallocatedWindowLayer), PreallocatedWindowLayer),
+}
+
+
+def new_slots(decoder: Decoder, batch: int, capacity: int, dropped: int = 0) -> Slots:
+    shape = batch, decoder.kv_heads, capacity, decoder.head_dim
+    with torch.inference_mode(False):  # or they could not be written outside it
+        keys, values = (
+            torch.empty(shape, dtype=decoder.dtype, device=decoder.device) for _ in "kv"
+        )
+    return Slots(keys, values, dropped)
+
+
+def adopt(cache: Any, decoder: Decoder, batch: int) -> list[PreallocatedCacheLayer]:
+    """The cache's layers, made preallocated, once they are known to fit the decoder."""
+    kinds, count = set(map(type, getattr(cache, "layers", ()))), len(decoder.blocks)
+    if type(cache) is not DynamicCache or cache.offloading or kinds - _PREALLOCATED.keys():
         raise TypeError(
             f"the cache must be a DynamicCache with no offloading, not {type(cache).__name__}"
         )
     layers = [
-        layer if isinstance(layer, RoomyLayer) else _roomy(layer)
+        layer
+        if isinstance(layer, PreallocatedCacheLayer)
+        else _PREALLOCATED[type(layer)].like(layer)
         for layer in cache.layers or [DynamicLayer() for _ in range(count)]  # type: ignore[no-untyped-call]
     ]
-    if len(layers) != count or any(layer.lengths != [layers[0].lengths[0]] * 2 for layer in layers):
+    past = layers[0].get_seq_length()
+    if len(layers) != count or any(layer.get_seq_length() != past for layer in layers):
         raise ValueError(f"the cache does not have {count} layers of one length")
-    wanted = (*shape, like.dtype, like.device)
-    for buffer in (buffer for layer in layers if layer.lengths[0] for buffer in layer.buffers):
-        batch, heads, _, width = buffer.shape
-        if (found := (batch, heads, width, buffer.dtype, buffer.device)) != wanted:
+    wanted = batch, decoder.kv_heads, decoder.head_dim, decoder.dtype, decoder.device
+    for layer, block in zip(layers, decoder.blocks, strict=True):
+        length, window = layer.lengths[0], block.attention.window
+        held = layer.needed_of(length)
+        if length != layer.lengths[1] or held < (min(past, window - 1) if window else past):
             raise ValueError(
-                f"the cache's batch, heads, width, dtype and device are {found}, not {wanted}"
+                f"a layer of the cache keeps only {held} of {past} tokens, and the model sees "
+                "more; is the cache's sliding_window the model's?"
             )
+        for buffer in layer.buffers if length else ():
+            shape = buffer.shape
+            if (found := (*shape[:2], shape[3], buffer.dtype, buffer.device)) != wanted:
+                raise ValueError(
+                    "the cache's batch, heads, head_dim, dtype and device are "
+                    f"{found}, not {wanted}"
+                )
     cache.layers[:] = layers
     return layers
-
-
-def _roomy(plain: Any) -> RoomyLayer:
-    layer = RoomyLayer(plain.keys, plain.values)
-    if plain.is_initialized:
-        layer.is_initialized, layer.device = True, plain.device
-    return layer

@@ -3,53 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    BaseModelOutputWithPastAndCrossAttentions,
+    MoeModelOutputWithPast,
+)
 
 from ds_accel import DsAccelError, ops
-from ds_infer import _cache, _inputs, _internals
-from ds_infer._blocks import Pass
-from ds_infer._families import Family
+from ds_infer import _cache, _inputs, _internals, _positions, _reading
+from ds_infer._families import Family, family_of
 from ds_infer._method import Method
-from ds_infer._parallel import Share
-from ds_infer._weights import Weights
+from ds_infer._runner import Runner
+from ds_infer._share import Share
 
 _NO_TRAINING = "an accelerated model is for inference only; train the model before accelerate()"
 _FEW_ROWS = 32
 
 
 class FusedForward(Method):
-    def __init__(self, base: Any, family: Family, share: Share) -> None:
+    _captures = False
+    _ready: tuple[Family, Any, Runner] | None = None  # with the config that it was read from
+
+    def __init__(self, base: Any, share: Share, captures: bool) -> None:
         super().__init__(base)
-        self._family, self.share = family, share
-        self._weights: Weights | None = None
+        self.share, self._captures = share, captures
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weights": None}  # a copy of the model has other tensors
+        return {**super().__getstate__(), "_ready": None}  # a copy of the model has other tensors
 
     def forget_weights(self) -> None:
-        self._weights = None
+        self._ready = None
 
-    def weights(self) -> Weights:
-        if self._weights is None or not self._weights.are_current():
-            self._weights = None
+    def prepare(self) -> tuple[Family, Runner]:
+        """Reads the model again if anything in it has changed."""
+        base, ready = self.module, self._ready
+        if ready is None or ready[1] is not base.config or not ready[2].is_current():
+            self._ready = ready = None
+            family = family_of(base)
             with torch.inference_mode(False):
-                self._weights = Weights(
-                    self.module, self._family, self.share.heads, self.share.inner
+                runner = Runner(
+                    *_reading.read(base, family, self.share), self.share, self._captures
                 )
-        return self._weights
+            self._ready = ready = family, base.config, runner
+        return ready[0], ready[2]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # raw pointers cannot be traced
-    def __call__(
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward(**_inputs.by_name(self.module, arguments, options))
+
+    def _forward(
         self,
         input_ids: Tensor | None = None,
         cache: Any = None,
         attention_mask: Tensor | None = None,
-        *,
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
@@ -58,11 +70,11 @@ class FusedForward(Method):
         return_dict: bool | None = None,
         **options: Any,
     ) -> Any:
-        base, config, weights = self.module, self.module.config, self.weights()
+        base, config, (family, runner) = self.module, self.module.config, self.prepare()
         cache = options.pop("past_key_values", None) if cache is None else cache
         if options.get("output_attentions") is None:
             options["output_attentions"] = config.output_attentions
-        _inputs.refuse_unknown({"is_causal": getattr(config, "is_causal", None), **options})
+        _inputs.refuse_unknown(options)
         keeps_history = _or_default(output_hidden_states, config.output_hidden_states)
         if not isinstance(keeps_history, bool):
             raise ValueError("output_hidden_states must be True or False")
@@ -70,34 +82,39 @@ class FusedForward(Method):
             cache = DynamicCache(config=config)
 
         with torch.no_grad():
-            embedded, layers = _inputs.embed(base, input_ids, inputs_embeds), None
+            embedded, past = _inputs.embed(base, runner.decoder, input_ids, inputs_embeds), 0
             if cache is not None:
-                heads = self.share.heads.stop - self.share.heads.start
-                shape = len(embedded), heads, config.hidden_size // config.num_attention_heads
-                layers = _cache.adopt(cache, len(weights.blocks), shape, weights.outer_norms[0][0])
-            past = layers[0].get_seq_length() if layers else 0
+                past = _cache.adopt(cache, runner.decoder, len(embedded))[0].get_seq_length()
             positions = _inputs.key_positions(attention_mask, embedded, past)
-            if not self._family.is_bloom:  # BLOOM has no use for these, and transformers drops them
-                if attention_mask is None and cache is None:
-                    _inputs.refuse_packing(position_ids)
-                embedded = _inputs.add_gpt2_embeddings(
+            # BLOOM has no use for position_ids, and transformers drops them.
+            given = None if family.positions == "alibi" else position_ids
+            position_ids = _inputs.position_ids(given, embedded, past)
+            if given is not None and attention_mask is None and cache is None:
+                _inputs.refuse_packing(position_ids)
+            if family.positions == "learned":
+                embedded = _positions.add_learned(
                     base, embedded, past, position_ids, token_type_ids
                 )
-            self.share.require_same_input(embedded, positions)
-            history: list[Any] | None = [] if keeps_history else None
-            run = Pass(self._family, config, weights, self.share, positions, embedded.shape[1]).run
-            hidden = run(embedded, layers, history)
+            rotations = _positions.rotations(base, runner.decoder, position_ids)
+            self.share.require_same_input(embedded, positions, position_ids.long())
+            states = runner.run(embedded, positions, rotations, cache, keeps_history)
 
         if torch.is_grad_enabled():
-            sources = [inputs_embeds, *base.parameters()]
-            hidden = _without_backward(hidden, sources)
-            history = history and [_without_backward(state, sources) for state in history]
-        output = BaseModelOutputWithPastAndCrossAttentions(
-            last_hidden_state=hidden,
+            sources = chain([inputs_embeds], base.parameters())
+            source = next((s for s in sources if s is not None and s.requires_grad), None)
+            states = [_without_backward(state, [source]) for state in states]
+        output = _output_class(family)(
+            last_hidden_state=states[-1],
             cache=cache,
-            hidden_states=None if history is None else (*history, hidden),
+            hidden_states=tuple(states) if keeps_history else None,
         )
         return output if _or_default(return_dict, config.return_dict) else output.to_tuple()
+
+
+def _output_class(family: Family) -> Any:
+    if family.expert_size is not None:
+        return MoeModelOutputWithPast
+    return BaseModelOutputWithPast if family.gated else BaseModelOutputWithPastAndCrossAttentions
 
 
 class FusedHead(Method):
@@ -109,7 +126,7 @@ class FusedHead(Method):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, hidden: Tensor) -> Tensor:
-        weight, share = self.module.weight, self._share
+        weight, bias, share = self.module.weight, self.module.bias, self._share
         with torch.no_grad():
             if share.size == 1 or hidden.shape[:-1].numel() > _FEW_ROWS:
                 logits = ops.linear(hidden, weight)
@@ -118,7 +135,9 @@ class FusedHead(Method):
                 logits = hidden.new_zeros(*hidden.shape[:-1], len(weight))
                 logits[..., words] = ops.linear(hidden, weight[words])
                 share.join(logits)
-        return _without_backward(logits, [hidden, weight])
+            if bias is not None:
+                logits += bias
+        return _without_backward(logits, [hidden, weight, bias])
 
 
 class EvalOnly(Method):
@@ -135,7 +154,9 @@ class ForgetsWeights(Method):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self.module.forward.forget_weights()
-        return getattr(type(self.module), _internals.APPLY)(self.module, *arguments, **options)
+        base = getattr(type(self.module), _internals.APPLY)(self.module, *arguments, **options)
+        _positions.restore_frequencies(base)
+        return base
 
 
 class _NoBackward(torch.autograd.Function):

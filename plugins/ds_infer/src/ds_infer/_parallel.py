@@ -1,107 +1,103 @@
-"""Tensor parallelism: each rank keeps some heads and part of each MLP."""
+"""Tensor parallelism: sharding a model, and keeping its ranks in step."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import StoppingCriteriaList
 
 import ds_accel
 from ds_accel import DsAccelError, distributed
 from ds_infer import _internals
-from ds_infer._families import Family
+from ds_infer._families import Family, head_shape
 from ds_infer._method import Method
-from ds_infer._weights import as_rows, blocks_of, fingerprint, set_rows
+from ds_infer._share import (
+    Share,
+    as_rows,
+    set_rows,
+)  # release 0.1.0 pickled Share under this module
 
 
-@dataclass(frozen=True)
-class Share:
-    """This rank's part of the model. With one rank it is the whole."""
-
-    heads: slice
-    inner: slice
-    rank: int = 0
-    size: int = 1
-    group: dist.ProcessGroup | None = None
-
-    def part(self, count: int) -> slice:
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
-
-    def join(self, partial: Tensor) -> None:
-        if self.size > 1:
-            distributed.inference_all_reduce(partial, group=self.group)
-
-    def require_same_input(self, embedded: Tensor, positions: Tensor) -> None:
-        """Or the ranks would add up parts of different results."""
-        if self.size == 1:
-            return
-        samples = (
-            embedded[..., :8].float().nan_to_num().mul(4096).long().flatten(),
-            positions.flatten(),
-        )
-        sums = [(s * torch.arange(1, len(s) + 1, device=s.device)).sum() for s in samples]
-        mine = torch.cat(
-            [torch.stack(sums), sums[0].new_tensor([*embedded.shape, *positions.shape])]
-        )
-        lowest, highest = distributed.extremes(mine, self.group)
-        if lowest != highest:
-            raise DsAccelError(
-                "the ranks were given different inputs; all must make the same calls"
-            )
-
-
-def whole(base: Any, family: Family) -> Share:
-    config = base.config
-    inner = 4 * config.hidden_size if family.is_bloom else config.n_inner or 4 * config.hidden_size
-    return Share(slice(0, config.num_attention_heads), slice(0, inner))
-
-
-def plan(
-    model: Any, everything: Share, dtype: torch.dtype, group: dist.ProcessGroup | None
-) -> Share:
+def plan(model: Any, family: Family, dtype: torch.dtype, group: dist.ProcessGroup | None) -> Share:
     """This rank's share, once all ranks are known to hold the same model."""
     distributed.ensure_process_group()
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
+    config, blocks = model.base_model.config, getattr(model.base_model, family.layers)
+    heads, kv_heads, _ = shape = head_shape(config)
     try:
-        distributed.require_agreement([str(everything), str(dtype), *fingerprint(model)], group)
+        distributed.require_agreement([f"heads {shape}", str(dtype), *_fingerprint(model)], group)
     except ValueError as error:
         advice = "the ranks hold different models; load, or seed, the same one on each"
         raise ValueError(f"{advice} ({error})") from None
-    if size > min(everything.heads.stop, everything.inner.stop):
-        raise ValueError(f"{size} ranks cannot share {everything.heads.stop} heads")
-    blocks = model.base_model.h
+    if size > heads:
+        raise ValueError(f"{size} ranks cannot share {heads} heads")
+    for inner_size in (sizer(config) for sizer in (family.inner_size, family.expert_size) if sizer):
+        if size > inner_size:
+            raise ValueError(f"{size} ranks cannot share an MLP of {inner_size}")
     if size > 1 and len(list(blocks.parameters())) < len(blocks.state_dict()):
         raise ValueError("the model's blocks share parameters, so they cannot be sharded")
-    part = Share(everything.heads, everything.inner, rank, size).part
-    return Share(part(everything.heads.stop), part(everything.inner.stop), rank, size, group)
+    return Share.of_rank(heads, kv_heads, rank, size, group)
+
+
+def _fingerprint(model: nn.Module) -> list[str]:
+    """A few values of each parameter: enough to tell one model from another."""
+    corners = {name: p.detach()[(slice(4),) * p.ndim] for name, p in model.named_parameters()}
+    return [
+        f"{name} with checksum {math.fsum(corner.float().nan_to_num(0, 0, 0).flatten().tolist())}"
+        for name, corner in corners.items()
+    ]
 
 
 def shard(base: Any, family: Family, share: Share) -> None:
     """Replaces each tensor with a copy of its part, so that the rest is freed."""
-    heads = base.config.num_attention_heads
+    heads, kv_heads, head_dim = head_shape(base.config)
+    own, own_kv = share.own_heads(heads, kv_heads)
+    query, key = _mask(heads, own, head_dim), _mask(kv_heads, own_kv, head_dim)
+    qkv = [_mask(heads, own, 3 * head_dim)] if family.interleaved else [query, key, key]
+    for layer in getattr(base, family.layers):
+        attention, mlp = getattr(layer, family.attention), layer.mlp
+        _keep_outputs(attention, family.qkv, qkv)
+        _keep_inputs(getattr(attention, family.o_proj), query)
+        if family.expert_size is not None and hasattr(mlp, "experts"):
+            inner_size, experts = family.expert_size(base.config), mlp.experts
+            inner = _mask(inner_size, share.part(inner_size))
+            experts.gate_up_proj.data = _kept(experts.gate_up_proj.data, 1, inner.repeat(2))
+            experts.down_proj.data = _kept(experts.down_proj.data, 2, inner)
+        else:
+            inner_size = family.inner_size(base.config)
+            inner = _mask(inner_size, share.part(inner_size))
+            _keep_outputs(mlp, family.up, [inner] * (1 + family.gated))
+            _keep_inputs(getattr(mlp, family.down), inner)
 
-    def own_qkv(tensor: Tensor) -> Tensor:
-        by_head = tensor.unflatten(0, (1 if family.is_bloom else 3, heads, -1))
-        return _copy(by_head[:, share.heads]).flatten(0, 2)
 
-    for block in blocks_of(base, family):
-        set_rows(block.qkv, own_qkv(as_rows(block.qkv)))
-        block.qkv.bias.data = own_qkv(block.qkv.bias.data)
-        by_head = as_rows(block.projection).unflatten(1, (heads, -1))
-        set_rows(block.projection, _copy(by_head[:, share.heads]).flatten(1))
-        set_rows(block.up, _copy(as_rows(block.up)[share.inner]))
-        block.up.bias.data = _copy(block.up.bias.data[share.inner])
-        set_rows(block.down, _copy(as_rows(block.down)[:, share.inner]))
+def _mask(count: int, own: slice, each: int = 1) -> Tensor:
+    mask = torch.zeros(count, each, dtype=torch.bool, device="cpu")
+    mask[own] = True
+    return mask.flatten()
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _keep_outputs(parent: nn.Module, names: Sequence[str], masks: list[Tensor]) -> None:
+    """With one name, that layer stacks them all."""
+    for name, mask in zip(names, masks if len(names) > 1 else [torch.cat(masks)], strict=True):
+        module = getattr(parent, name)
+        set_rows(module, _kept(as_rows(module), 0, mask))
+        if module.bias is not None:
+            module.bias.data = _kept(module.bias.data, 0, mask)
+
+
+def _keep_inputs(module: nn.Module, mask: Tensor) -> None:
+    set_rows(module, _kept(as_rows(module), 1, mask))
+
+
+def _kept(tensor: Tensor, dim: int, mask: Tensor) -> Tensor:
+    return tensor.index_select(dim, mask.nonzero().flatten().to(tensor.device))
 
 
 class CriteriaInStep(Method):

@@ -10,23 +10,19 @@ from torch import Tensor
 from ds_cpu import _library
 from ds_cpu._accelerator import computes_bf16
 from ds_cpu._native import DTYPE_CODES, Bound, Native
-from ds_cpu._structures import constant
-
-_TOKENS = constant("DS_TOKENS_value")
 
 
 def linear(native: Native, x: Tensor, weight: Tensor, out: Tensor) -> Bound:
-    rows, inputs = x.shape
-    # With bf16 instructions, torch's product outruns any in fp32 once it is not bound by memory.
-    if rows >= 32 and x.dtype == torch.bfloat16 and _may_use_bf16_instructions(native.variant):
+    (rows, inputs), dtype = x.shape, DTYPE_CODES[x.dtype]
+    if rows >= 32 and x.dtype == torch.bfloat16 and _torch_has_matrix_units(native.variant):
         return functools.partial(torch.mm, x, weight.t(), out=out)
-    scratch = x.new_empty(min(_TOKENS, rows + -rows % 32) * inputs, dtype=torch.float32)
     return native.linear(
         x=x,
         weight=weight,
         out=out,
-        scratch=scratch,
-        dtype=DTYPE_CODES[x.dtype],
+        dtype=dtype,
+        out_dtype=dtype,
+        may_pair=multiplies_pairs(native.variant),
         rows=rows,
         outputs=out.shape[1],
         inputs=inputs,
@@ -34,5 +30,16 @@ def linear(native: Native, x: Tensor, weight: Tensor, out: Tensor) -> Bound:
 
 
 @functools.cache
-def _may_use_bf16_instructions(variant: str) -> bool:
-    return variant == _library.runnable_variants()[-1] and computes_bf16()
+def multiplies_pairs(variant: str) -> bool:
+    """Whether kernels may use AVX512-BF16. What caps torch's instruction set caps this too."""
+    return variant == "avx512" and _has("avx512_bf16")
+
+
+@functools.cache
+def _torch_has_matrix_units(variant: str) -> bool:
+    """With AMX or Arm's bf16, torch's product outruns ours once it is not bound by memory."""
+    return variant == _library.runnable_variants()[-1] and (_has("amx_bf16") or _has("bf16"))
+
+
+def _has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature)) and computes_bf16()

@@ -57,7 +57,9 @@ def _rotation(past: int, **given: Any) -> _Check:
 _NO_BIASES = _absent("query_bias", "key_bias", "value_bias")
 _NO_NORMS = _absent("query_weight", "key_weight")
 ROTATE_AND_CACHE = {
-    "one token": _rotation(8, tokens=1, head_dim=64, rotary_dim=64, **_NO_BIASES, **_NO_NORMS),
+    "one token, in many heads": _rotation(
+        8, batch=1, tokens=1, heads=34, head_dim=128, rotary_dim=128, **_NO_BIASES, **_NO_NORMS
+    ),
     "biases and norms": _rotation(2, head_dim=42, rotary_dim=42, eps=0.3, offset=1.0),
     "a partial rotation after dropped tokens": _rotation(
         106, dropped=100, head_dim=80, rotary_dim=34, **_NO_NORMS
@@ -109,8 +111,8 @@ GROUPED_ATTENTION = {
     for name, sizes in dict[str, dict[str, Any]](
         {
             "the first token": {"past": 0, "tokens": 1, "head_dim": 5, "kv_heads": 3},
-            "one token after many": {"past": 700, "tokens": 1, "head_dim": 64, "batch": 2},
-            "one token with ALiBi": {"past": 70, "tokens": 1, "head_dim": 80, "alibi": True},
+            "one token after many": {"past": 400, "tokens": 1, "head_dim": 64, "batch": 2},
+            "one token with ALiBi": {"past": 70, "tokens": 1, "head_dim": 160, "alibi": True},
             "a few tokens in a window": {
                 **{"past": 340, "tokens": 2, "head_dim": 16, "heads": 4, "kv_heads": 2},
                 **{"dropped": 20, "window": 290, "batch": 3},

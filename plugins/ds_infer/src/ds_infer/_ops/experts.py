@@ -10,6 +10,11 @@ from torch import Tensor
 from ds_accel.contracts import Input, Op, Output, Scalar
 from ds_infer._ops.rowwise import KNOWN_ACTIVATION, activated
 
+MAX_EXPERTS = 4096  # kernels keep a row of logits on the stack, or in registers
+_FEW_ENOUGH = {
+    f"experts <= {MAX_EXPERTS}": f"there may be {MAX_EXPERTS} experts at most, not {{experts}}"
+}
+
 
 def _top_k_routing(
     logits: Tensor, top_k: int, renormalize: bool, chosen: Tensor, shares: Tensor
@@ -40,8 +45,8 @@ def _gated_experts(
 ) -> None:
     """For each row, the sum of its chosen experts' gated MLPs, each times its share.
 
-    `gate_up` has an expert's gate weights, and then its up weights. What passes between the two
-    products may be rounded to `dtype`. A row that names no existing expert in some place is NaN.
+    `gate_up` has an expert's gate weights, and then its up weights. The result of each product
+    may be rounded to `dtype`. A row that names an expert that does not exist is NaN.
     """
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
@@ -67,7 +72,7 @@ TOP_K_ROUTING = Op(
     },
     requires={
         "1 <= top_k <= experts": "top_k must be from 1 to {experts}, not {top_k}",
-        "experts <= 4096": "there may be 4096 experts at most, not {experts}",
+        **_FEW_ENOUGH,
     },
     cases="ds_infer._ops.cases:TOP_K_ROUTING",
 )
@@ -85,7 +90,7 @@ GATED_EXPERTS = Op(
     },
     requires={
         **KNOWN_ACTIVATION,
-        "experts <= 4096": "there may be 4096 experts at most, not {experts}",
+        **_FEW_ENOUGH,
     },
     cases="ds_infer._ops.cases:GATED_EXPERTS",
 )

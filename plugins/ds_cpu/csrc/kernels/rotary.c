@@ -1,0 +1,78 @@
+/* Biases, norms and rotary positions for each head, on its way to the queries or the cache. */
+#include "maths.h"
+
+DS_STRUCT(ds_rotary_args,
+    const void *query, *key, *value, *query_bias, *key_bias, *value_bias, *query_weight, *key_weight;
+    const float *rotation;
+    const int32_t *past;
+    void *keys, *values, *out;
+    int64_t dtype, batch, tokens, heads, kv_heads, head_dim, capacity, dropped, rotary_dim, parts;
+    double eps, offset;
+);
+
+enum { QUERY, KEY, VALUE };
+
+DS_INLINE void normalize(const ds_rotary_args *a, int dtype, const void *weight, float *x) {
+    vec squares = {0};
+    for (int64_t at = 0; at < a->head_dim; at += LANES)
+        squares = fused(load(x, DS_F32, at, LANES), load(x, DS_F32, at, LANES), squares);
+    float scale = inverse_rms(squares, a->head_dim, a->eps), offset = a->offset;
+    EACH_VECTOR(a->head_dim, {
+        vec unit = load(x, DS_F32, at, LANES) * scale;
+        store(x, DS_F32, at, LANES, unit * (load(weight, dtype, at, count) + offset));
+    });
+}
+
+DS_INLINE void rotate(const ds_rotary_args *a, int64_t row, float *x) {
+    const int64_t half = a->rotary_dim / 2;
+    const float *cos = a->rotation + row * a->rotary_dim;
+    const float *sin = cos + a->batch * a->tokens * a->rotary_dim;
+    EACH_VECTOR(half, {
+        vec low = load(x, DS_F32, at, count);
+        vec high = load(x, DS_F32, half + at, count);
+        store(x, DS_F32, at, count,
+              low * load(cos, DS_F32, at, count) - high * load(sin, DS_F32, at, count));
+        store(x, DS_F32, half + at, count,
+              high * load(cos, DS_F32, half + at, count) + low * load(sin, DS_F32, half + at, count));
+    });
+}
+
+DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t row) {
+    const void *source = part == QUERY ? a->query : part == KEY ? a->key : a->value;
+    const void *bias = part == QUERY ? a->query_bias : part == KEY ? a->key_bias : a->value_bias;
+    const void *weight = part == QUERY ? a->query_weight : part == KEY ? a->key_weight : NULL;
+    void *target = part == QUERY ? a->out : part == KEY ? a->keys : a->values;
+    const int64_t heads = part == QUERY ? a->heads : a->kv_heads, head_dim = a->head_dim;
+    const int64_t slot = *a->past - a->dropped + row % a->tokens;
+    float x[head_dim + LANES];
+    for (int64_t head = 0; head < heads; head++) {
+        int64_t column = (head * a->parts + part % a->parts) * head_dim;
+        int64_t from = row * heads * a->parts * head_dim + column;
+        int64_t to = part == QUERY ? row * heads + head
+                                   : (row / a->tokens * heads + head) * a->capacity + slot;
+        EACH_VECTOR(head_dim, {
+            vec sum = load(source, dtype, from + at, count) + load_or_zero(bias, dtype, column + at, count);
+            store(x, DS_F32, at, LANES, sum);
+        });
+        if (weight) normalize(a, dtype, weight, x);
+        if (a->rotation && part != VALUE) rotate(a, row, x);
+        EACH_VECTOR(head_dim,
+                    store(target, dtype, to * head_dim + at, count, load(x, DS_F32, at, LANES)));
+    }
+}
+
+static void place_rows(const void *args, int64_t row, int64_t end) {
+    const ds_rotary_args a = *(const ds_rotary_args *)args;
+    for (; row < end; row++)
+#pragma GCC unroll 1
+        for (int part = QUERY; part <= VALUE; part++)
+            FOR_DTYPE(a.dtype, D, place_heads(&a, D, part, row))
+}
+
+DS_ENTRY(rotate_and_cache, ds_rotary_args) {
+    int64_t rows = args->batch * args->tokens, slot = *args->past - args->dropped;
+    int64_t row_elements = args->heads * args->head_dim;
+    if (slot < 0 || slot + args->tokens > args->capacity)
+        fill_with_nan(args->out, args->dtype, rows * row_elements);
+    else ds_each_row(place_rows, args, rows, 2 * row_elements, threads);
+}

@@ -1,0 +1,89 @@
+"""Which part of a model a rank holds: some heads, and a part of each MLP and each expert."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ds_accel import DsAccelError, distributed
+
+
+@dataclass(frozen=True)
+class Share:
+    """With one rank it is the whole."""
+
+    heads: slice
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def whole(cls, config: Any) -> Share:
+        return cls(slice(0, config.num_attention_heads))
+
+    @classmethod
+    def of_rank(
+        cls, heads: int, kv_heads: int, rank: int, size: int, group: dist.ProcessGroup | None
+    ) -> Share:
+        """A rank gets whole groups of query heads, or with more ranks than groups, part of one."""
+        per_group = heads // kv_heads
+        if size <= kv_heads:
+            own = _part(kv_heads, rank, size)
+            return cls(slice(own.start * per_group, own.stop * per_group), rank, size, group)
+        teams = [_part(size, kv_head, kv_heads) for kv_head in range(kv_heads)]
+        kv_head, team = next((i, team) for i, team in enumerate(teams) if rank < team.stop)
+        own, first = (
+            _part(per_group, rank - team.start, team.stop - team.start),
+            kv_head * per_group,
+        )
+        return cls(slice(first + own.start, first + own.stop), rank, size, group)
+
+    def own_heads(self, heads: int, kv_heads: int) -> tuple[slice, slice]:
+        """This rank's query heads, and the key heads that they use."""
+        if heads % kv_heads:
+            raise ValueError(f"{heads} heads cannot share num_key_value_heads={kv_heads}")
+        per_group = heads // kv_heads
+        return self.heads, slice(self.heads.start // per_group, -(-self.heads.stop // per_group))
+
+    def part(self, count: int) -> slice:
+        return _part(count, self.rank, self.size)
+
+    def own_count(self, count: int) -> int:
+        return len(range(count)[self.part(count)])
+
+    def join(self, partial: Tensor) -> None:
+        if self.size > 1:
+            distributed.inference_all_reduce(partial, group=self.group)
+
+    def require_same_input(self, embedded: Tensor, *others: Tensor) -> None:
+        """Or the ranks would add up parts of different results. `others` hold integers."""
+        if self.size == 1:
+            return
+        samples = [embedded[..., :8].float().nan_to_num().mul(4096).long(), *others]
+        flat = [sample.flatten() for sample in samples]
+        sums = [(s * torch.arange(1, len(s) + 1, device=s.device)).sum() for s in flat]
+        shapes = [*embedded.shape, *map(len, flat)]
+        mine = torch.cat([torch.stack(sums), sums[0].new_tensor(shapes)])
+        lowest, highest = distributed.extremes(mine, self.group)
+        if lowest != highest:
+            raise DsAccelError(
+                "the ranks were given different inputs; all must make the same calls"
+            )
+
+
+def as_rows(module: Any) -> Tensor:
+    """A linear layer's weight as `[outputs, inputs]`. GPT-2 stores the transpose."""
+    weight: Tensor = module.weight.data
+    return weight if isinstance(module, nn.Linear) else weight.t()
+
+
+def set_rows(module: Any, rows: Tensor) -> None:
+    module.weight.data = rows if isinstance(module, nn.Linear) else rows.t()
+
+
+def _part(count: int, index: int, parts: int) -> slice:
+    return slice(count * index // parts, count * (index + 1) // parts)

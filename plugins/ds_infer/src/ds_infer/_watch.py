@@ -1,0 +1,68 @@
+"""Noticing an edit to a model whose modules the fused path no longer calls."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterable
+from itertools import chain, repeat
+from typing import Any
+
+from torch import Tensor, nn
+
+from ds_infer import _internals
+
+_facts = operator.attrgetter("dtype", "shape")
+
+
+class Settings:
+    """Reads attributes of modules and configs, and can tell later whether any has changed."""
+
+    def __init__(self) -> None:
+        self._owners: list[object] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+
+    def read(self, owner: object, name: str) -> Any:
+        """None if there is no such attribute."""
+        value = getattr(owner, name, None)
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(copy.copy(value))
+        return value
+
+    def are_current(self) -> bool:
+        return list(map(getattr, self._owners, self._names, repeat(None))) == self._values
+
+
+class Watch:
+    """It looks at every token, with a cold cache, so each check is one loop that runs in C."""
+
+    def __init__(self, base: nn.Module, skipped: Iterable[nn.Module], settings: Settings) -> None:
+        self._modules, self._settings = list(skipped), settings
+        self._attributes = list(map(vars, self._modules))
+        self._classes = list(dict.fromkeys(map(type, self._modules)))
+        self._hooks = _internals.global_hook_tables()
+        self._tables = _internals.tables(base, _internals.MEMBER_TABLES)
+        for module in self._modules:
+            self._hooks += _internals.tables(module, _internals.HOOK_TABLES)
+            self._tables += filter(None, _internals.tables(module, _internals.MEMBER_TABLES))
+        self._params = [p for module in self._modules for p in module.parameters(recurse=False)]
+        # Kept, so that no new object can take the id of one that has been replaced
+        self._members = [member for table in self._tables for member in table.values()]
+        self._seen = self._state()
+
+    def sees_no_edit(self) -> bool:
+        return self._state() == self._seen and self._settings.are_current()
+
+    def _state(self) -> list[object]:
+        return [
+            list(map(id, chain.from_iterable(map(dict.values, self._tables)))),
+            list(chain.from_iterable(filter(None, self._hooks))),
+            any(map(operator.contains, self._attributes, repeat("forward"))),
+            list(map(type, self._modules)),
+            [kind.forward for kind in self._classes],
+            list(map(Tensor.data_ptr, self._params)),
+            list(map(Tensor.stride, self._params)),
+            list(map(_facts, self._params)),
+        ]
