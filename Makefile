@@ -25,7 +25,7 @@ lint: install $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install $(VENV)/.bench
+bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/collectives.py
@@ -37,6 +37,15 @@ bench: install $(VENV)/.bench
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/convergence.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/decoders.py
+	$(BIN)/python benchmarks/decoders.py --prompt 4096 --rounds 3 --no-transformers
+	$(BIN)/python benchmarks/decoders.py --avx2 --no-transformers
+	$(BIN)/python benchmarks/decoders.py --experts
+
+# llama.cpp chooses its instruction set when it is built, so holding it to AVX2 takes a second build.
+$(VENV)/llama-avx2: | $(BIN)/python
+	CMAKE_ARGS="-DGGML_NATIVE=OFF $(foreach isa,AVX AVX2 FMA F16C BMI2,-DGGML_$(isa)=ON) -DLLAVA_BUILD=OFF" \
+		$(PIP) --no-cache-dir --no-deps --target $@ $$(grep llama requirements/bench.txt)
 
 install: $(VENV)/.packages
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
 import ds_accel
@@ -101,11 +102,11 @@ def bytes_per_token(model: Any, context: int) -> float:
     return total + context * per_token * model.dtype.itemsize
 
 
-def bandwidth(device: torch.device) -> float:
+def bandwidth(data: torch.Tensor) -> float:
     """Bytes a second: the better of a sum and of a dot product, which reads two streams."""
-    data, accelerator = torch.ones(4, 2**26, device=device), ds_accel.get_accelerator()
-    probes = {"sum": data.sum, "dot": lambda: torch.dot(data[:2].view(-1), data[2:].view(-1))}
-    return data.nbytes / min(race(probes, 9, finish=accelerator.synchronize).values())
+    accelerator = ds_accel.get_accelerator()
+    probes = {"sum": data.sum, "dot": lambda: torch.dot(*data)}
+    return data.nbytes / min(race(probes, 5, finish=accelerator.synchronize).values())
 
 
 def parse() -> argparse.Namespace:
@@ -127,6 +128,7 @@ def parse() -> argparse.Namespace:
 @torch.no_grad()
 def main() -> None:
     options, accelerator = parse(), ds_accel.get_accelerator()
+    transformers.utils.logging.disable_progress_bar()
     plain = load(options).to(accelerator.device())
     if options.experts:
         prompt = torch.randint(EXPERTS.vocab_size, (1, options.prompt))
@@ -144,16 +146,17 @@ def main() -> None:
         contenders |= llama_cpp_contenders(plain, prompt, options)
 
     speeds: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    names = list(contenders)
+    names, data, limits = list(contenders), torch.rand(2, 2**27, device=plain.device), []
     for round_number in range(options.rounds + 1):
         shift = round_number % len(names)  # nobody always goes first
         for name in names[shift:] + names[:shift]:
+            limits.append(bandwidth(data))  # here too, since neighbours on the host change it
             start, first, *_, last = contenders[name]()
             speeds[name].append((options.prompt / (first - start), options.tokens / (last - first)))
     # The first round was the warm-up.
     medians = {n: list(map(statistics.median, zip(*s[1:], strict=True))) for n, s in speeds.items()}
 
-    limit, read = bandwidth(plain.device), bytes_per_token(plain, options.prompt)
+    limit, read = statistics.median(limits), bytes_per_token(plain, options.prompt)
     print(
         f"{accelerator.device_description()}: torch reads {limit / 1e9:.1f} GB/s; tokens a second"
     )

@@ -222,7 +222,7 @@ def test_transformers_without_its_private_methods(monkeypatch):
     with pytest.raises(UnsupportedError, match="_get_stopping_criteria, which transformers 5"):
         ds_infer.accelerate(bloom(), tensor_parallel=True)
     model = bloom()
-    del model.base_model._forward_hooks
+    del model.base_model.ln_f._forward_hooks
     with pytest.raises(UnsupportedError, match="_forward_hooks"):
         ds_infer.accelerate(model)
     monkeypatch.delattr(transformers.PreTrainedModel, "_init_weights")

@@ -6,9 +6,12 @@ import pkgutil
 import platform
 
 import pytest
+import torch
+from transformers import DynamicCache
 
-from ds_accel import ops
-from support import release
+from ds_accel import DsAccelError, ops
+from support import release, release_inference
+from support.language_models import gpt2
 from support.processes import ROOT
 
 FOLDER = ROOT / "tests/fixtures/release-0.1.0"
@@ -57,3 +60,15 @@ def test_pickled_optimizers_go_on_exactly(native_kernel):
     tensors = ops.AdamTensors(*([release.values(3, seed=1).abs()] for _ in range(4)), [])
     planned.step(tensors._replace(steps=[step := release.values(seed=0).zero_()]), config)
     assert step == 1
+
+
+@torch.no_grad()
+def test_a_pickled_accelerated_model_and_its_cache_go_on():
+    with (FOLDER / "inference.pickle").open("rb") as file:
+        model, layers = release_inference.read(file)
+    ids, cache = release_inference.PROMPT, DynamicCache()
+    cache.layers[:] = layers
+    found = model(ids[:, -1:], cache=cache).logits
+    torch.testing.assert_close(found, gpt2(layers=1)(ids).logits[:, -1:])
+    with pytest.raises(DsAccelError, match="inference only"):
+        model.train()

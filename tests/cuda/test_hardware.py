@@ -1,5 +1,7 @@
 """The CUDA plugin on a real GPU. Without one, these skip."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ import ds_train
 from ds_accel import conformance, ops
 from ds_accel.optim import FusedAdamW
 from support.adam import DTYPES, SIZES, Twins, assert_identical, make_params, set_grads, snapshot
-from support.language_models import bloom, check_stepwise, gpt2
+from support.language_models import FAMILIES, bloom, check_stepwise, decoder, gpt2, words
 from support.models import Awkward, batch, gathered, groups_of, loss_of
 from support.processes import run_cli
 from support.ranks import run_ranks
@@ -173,9 +175,18 @@ def test_the_train_command():
     assert float(output.rpartition("accuracy ")[2].partition("%")[0]) >= 97
 
 
-@pytest.mark.parametrize("build", [bloom, gpt2])
+@pytest.mark.parametrize("build", [bloom, gpt2, *(partial(decoder, name) for name in FAMILIES)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
 def test_inference(monkeypatch, build, dtype, tolerance):
     monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
-    with ops.pin("attend", "cuda-triton"):
+    with ops.pin("grouped_attention", "cuda-triton"):
         check_stepwise(ds_infer.accelerate(build(), dtype=dtype), build(), tolerance)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
+def test_decoding_in_a_captured_graph(monkeypatch, family):
+    monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
+    ours, ids = ds_infer.accelerate(decoder(family), capture_graph=True), words(1, 300)
+    with ops.pin("grouped_attention", "cuda-triton"):
+        found = ours.generate(ids.cuda(), max_new_tokens=120)  # the cache moves
+    assert found.tolist() == decoder(family).generate(ids, max_new_tokens=120).tolist()

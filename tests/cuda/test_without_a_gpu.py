@@ -45,16 +45,27 @@ def test_tight_agreement_with_float64_in_the_interpreter(triton):
     assert done.stdout == "agreed\n"
 
 
-def test_a_bloom_on_the_interpreted_kernels(triton):
+def test_models_on_the_interpreted_kernels_and_in_a_captured_graph(triton):
     source = """
-        import contextlib, torch, ds_infer
+        import contextlib, copy, pytest, torch, ds_accel, ds_infer
         from ds_accel import ops
-        from ds_cuda._plugin import _INFERENCE_OPS
-        from support.language_models import bloom, check_stepwise
+        from support import fake_graphs
+        from support.language_models import DECODER_OPS, bloom, check_stepwise, decoder, words
+        graphs = fake_graphs.install(ds_accel.get_accelerator())
+        ids = words(1, 2)
+        def tokens(model):
+            return model.generate(ids, max_new_tokens=6).tolist()
         with contextlib.ExitStack() as pins:
-            for op in _INFERENCE_OPS:
-                pins.enter_context(ops.pin(op, "cuda-triton", simulate=True))
-            check_stepwise(ds_infer.accelerate(bloom(heads=3)), bloom(heads=3))
+            for op in DECODER_OPS:
+                kernel = "reference" if op == "linear" else "cuda-triton"
+                pins.enter_context(ops.pin(op, kernel, simulate=True))
+            for plain in (bloom(heads=3, layers=1), decoder("gemma3_text")):
+                check_stepwise(ds_infer.accelerate(copy.deepcopy(plain)), plain)
+            ours = ds_infer.accelerate(decoder("qwen3_moe"), capture_graph=True)
+            assert tokens(ours) == tokens(decoder("qwen3_moe"))
+            assert [graph.replays for graph in graphs] == [3]
+        with ops.pin("grouped_attention", "reference"), pytest.raises(ValueError, match="a kernel"):
+            tokens(ours)
         print("agreed")
     """
     done = run_python(source, TRITON_INTERPRET="1", PYTHONPATH=":".join(sys.path))

@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+import torch
 
 from ds_accel import ops
 from ds_cpu._library import best_variant
@@ -15,3 +16,9 @@ def kernel(request):
         for op in DECODER_OPS:
             pins.enter_context(ops.pin(op, name))
         yield name
+
+
+@pytest.fixture(autouse=True)
+def one_thread(threads):
+    """Beside another worker, tiny models spend their time waiting for their second thread."""
+    torch.set_num_threads(1)

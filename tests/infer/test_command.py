@@ -1,18 +1,21 @@
-"""`ds-accel generate`, on the pretrained distilgpt2."""
+"""`ds-accel generate`, on pretrained models and on what `ds-accel finetune` wrote."""
 
 import json
 import re
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, OPTConfig, pipeline
 
 from ds_accel._cli import main
 from ds_cpu._library import best_variant
+from ds_infer import accelerate
 from support.language_models import gpt2
-from support.processes import missing, run_cli
+from support.pretrained import save_tiny_model
+from support.processes import ROOT, missing, run_cli
 
 NAME, PROMPT = "distilbert/distilgpt2", "The café's menu for ${local_rank} day lists"
 ASK = ["generate", "--model", NAME, "--prompt", PROMPT, "--max-new-tokens", "40"]
+SMOL, CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": PROMPT}]
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +40,52 @@ def test_one_rank_streams_transformers_own_greedy_text(expected, capsys, threads
     assert re.search(speed, output.err)
 
 
-def test_two_ranks_give_the_same_tokens(expected):
-    report = json.loads(run_cli(*ASK, "--ranks", "2", "--json").stdout)
-    assert (report["new_tokens"], report["text"]) == expected
+def reply(model, tokenizer, count):
+    inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=count, do_sample=False)
+    return tokens[0, inputs.input_ids.numel() :].tolist()
+
+
+def test_a_chat_with_smollm2_gives_the_same_tokens_on_one_and_two_ranks(capsys, threads):
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(SMOL)
+        model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    except OSError:
+        missing(SMOL)
+    tokens = reply(model, tokenizer, 40)
+    text = tokenizer.decode(tokens, skip_special_tokens=True)
+    ask = [*ASK, "--model", SMOL, "--chat", "--dtype", "fp32"]
+    assert main(ask) == 0
+    assert capsys.readouterr().out == text + "\n"
+    report = json.loads(run_cli(*ask, "--ranks", "2", "--json").stdout)
+    assert (report["new_tokens"], report["text"]) == (tokens, text)
     assert (report["ranks"], report["dtype"]) == (2, "fp32") and report["tokens_per_second"] > 0
+    chat = pipeline("text-generation", accelerate(model), tokenizer=tokenizer)
+    assert (
+        chat(CHAT, max_new_tokens=40, do_sample=False)[0]["generated_text"][-1]["content"] == text
+    )
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora", "2"]])
+def test_it_serves_what_finetune_wrote(tmp_path, capsys, threads, lora):
+    base, out = str(save_tiny_model(tmp_path / "base")), str(tmp_path / "out")
+    job = ["--model", base, "--data", str(ROOT / "examples/chats.jsonl"), "--out", out]
+    assert main(["finetune", *job, "--steps", "3", "--lr", "0.05", *lora]) == 0
+    capsys.readouterr()
+    assert main([*ASK[:-1], "8", "--model", out, "--chat", "--json"]) == 0
+    before, after = (
+        reply(AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(base), 8)
+        for name in (base, out)
+    )
+    assert json.loads(capsys.readouterr().out)["new_tokens"] == after != before
+
+
+def test_a_small_top_p_leaves_only_the_greedy_token(expected, capsys, threads):
+    found = []
+    for share in ("1e-6", "1"):
+        assert main([*ASK[:-1], "8", "--temperature", "2", "--top-p", share, "--json"]) == 0
+        found.append(json.loads(capsys.readouterr().out)["new_tokens"])
+    assert found[0] == expected[0][:8] != found[1]
 
 
 def test_sampling_in_bf16_follows_its_seed(expected, capsys, threads):
@@ -64,20 +109,30 @@ def test_a_folder_whose_own_settings_would_spoil_the_output(expected, tmp_path, 
 
 
 def test_models_that_cannot_be_used(expected, tmp_path, capsys, threads):
-    LlamaConfig().save_pretrained(tmp_path / "llama")
+    OPTConfig().save_pretrained(tmp_path / "opt")
     gpt2().save_pretrained(tmp_path / "no tokenizer")
     for arguments, message in [
-        (["--model", str(tmp_path / "llama")], "it is a llama model"),
+        (["--model", str(tmp_path / "opt")], "its type is opt, and not one of llama"),
         (["--model", str(tmp_path / "no tokenizer")], "tokenizer"),
         (["--model", str(tmp_path)], "cannot use"),
         (["--model", str(tmp_path / "absent")], "no such folder"),
+        (["--chat"], "no chat template"),
         (["--max-new-tokens", "1024"], "it takes 1024 tokens in all"),
     ]:
         assert main([*ASK, *arguments]) == 1
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flag", [["--prompt", ""], ["--ranks", "0"], ["--temperature", "nan"]])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        ["--prompt", ""],
+        ["--ranks", "0"],
+        ["--temperature", "nan"],
+        ["--top-p", "0.5"],
+        ["--top-p", "1.5", "--temperature", "1"],
+    ],
+)
 def test_bad_flags(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([*ASK, *flag])

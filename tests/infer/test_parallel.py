@@ -1,17 +1,20 @@
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from ds_accel import DsAccelError
 from ds_infer import accelerate
-from support.language_models import bloom, check_stepwise, gpt2, words
+from support.language_models import bloom, check_stepwise, decoder, gpt2, words
 from support.ranks import run_ranks
 
 
-def block_bytes(model):
-    return sum(
-        p.untyped_storage().nbytes() for p in model.transformer.h.parameters() if p.ndim == 2
-    )
+def block_bytes(model, pattern=r"\.h\."):
+    matrices = [
+        p for name, p in model.named_parameters() if re.search(pattern, name) and p.ndim > 1
+    ]
+    return sum(p.untyped_storage().nbytes() for p in matrices)
 
 
 def sharded(rank):
@@ -26,6 +29,20 @@ def sharded(rank):
             torch.manual_seed(rank)
             assert torch.equal(ours.generate(prompt, max_new_tokens=8, **options), expected)
         results.append(block_bytes(ours) / block_bytes(theirs))
+
+    for family, options in [
+        ("llama", {"num_key_value_heads": 1}),  # fewer key heads than ranks
+        ("gemma3_text", {"num_attention_heads": 14}),  # on 3 ranks, a group of 7 is split unevenly
+        ("phi3", {"num_attention_heads": 14, "num_key_value_heads": 7}),
+        ("mixtral", {}),
+        ("qwen3_moe", {}),
+    ]:
+        split, whole = accelerate(decoder(family, **options), True), decoder(family, **options)
+        check_stepwise(split, whole)
+        assert torch.equal(*(m.generate(prompt, max_new_tokens=4) for m in (split, whole)))
+        results.append(block_bytes(split, "mlp.*(down|up)") / block_bytes(whole, "mlp.*(down|up)"))
+    with pytest.raises(DsAccelError, match="different inputs"):
+        split(prompt, position_ids=torch.arange(5).unsqueeze(0) + rank)
 
     def one_rank_cancels(tokens, scores, **options):
         return torch.full((len(tokens),), rank == 1 and tokens.shape[1] >= 8)

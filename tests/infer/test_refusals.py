@@ -2,15 +2,16 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
-from transformers import DynamicCache, StaticCache
+from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache, StaticCache
 from transformers.activations import ACT2FN
 
 from ds_accel import DsAccelError
 from ds_infer import accelerate
-from support.language_models import bloom, gpt2, words
+from support.language_models import bloom, decoder, gpt2, words
 
 
 class Adapted(nn.Linear):
@@ -26,6 +27,17 @@ def changed(change):
 def with_a_meta_head():
     model = bloom(tie_word_embeddings=False)
     model.lm_head.to("meta")
+    return model
+
+
+def gemma(**options):
+    return decoder("gemma3_text", **options)
+
+
+def with_its_own_attention():
+    AttentionInterface.register("mine", print)
+    model = decoder()
+    model.set_attn_implementation("mine")
     return model
 
 
@@ -59,6 +71,18 @@ def facts(model):
             {},
             "gelu_impl is a ReLU",
         ),
+        (lambda: decoder(hidden_act="gelu"), {}, "hidden_act='gelu'"),
+        (lambda: gpt2(activation_function="silu"), {}, "activation_function='silu'"),
+        (lambda: gemma(hidden_activation="relu"), {}, "hidden_activation='relu'"),
+        (lambda: gemma(attn_logit_softcapping=50.0), {}, "attn_logit_softcapping=50.0"),
+        (lambda: gemma(use_bidirectional_attention=True), {}, "use_bidirectional_attention=True"),
+        (lambda: decoder("mixtral", output_router_logits=True), {}, "output_router_logits=True"),
+        (lambda: decoder("qwen2", use_sliding_window=False), {}, "sliding_window=None"),
+        (lambda: decoder("qwen3", layer_types=["chunked_attention"] * 2), {}, "layer_types"),
+        (lambda: decoder(num_key_value_heads=4), {}, "num_key_value_heads=4"),
+        (lambda: decoder(head_dim=1026), {}, "head_dim may be 1024 at most"),
+        (with_its_own_attention, {}, "attention implementation 'mine'"),
+        (decoder, {"capture_graph": True}, "cpu has none"),
         (lambda: accelerate(bloom()), {}, "already accelerated"),
         (gpt2, {"dtype": torch.int8}, "int8"),
         (gpt2, {"tensor_parallel": 2}, "True or False"),
@@ -70,6 +94,30 @@ def test_unsupported_models_and_options(build, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         accelerate(model, **options)
     assert facts(model) == before
+
+
+@torch.no_grad()
+def test_an_adapter_is_refused_with_a_way_to_merge_it_that_works(tmp_path):
+    decoder().save_pretrained(tmp_path / "base")
+    base, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), words(1, 6)
+    wrapped = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).eval()
+    wrapped.save_pretrained(folder := tmp_path / "adapter")
+    expected = wrapped(ids).logits
+    with pytest.raises(TypeError, match=r"accelerate\(model.merge_and_unload\(\)\)"):
+        accelerate(wrapped)
+    with pytest.raises(TypeError, match=r"AutoPeftModelForCausalLM.from_pretrained\(folder\)"):
+        accelerate(AutoModelForCausalLM.from_pretrained(folder))
+    for model in (wrapped, peft.AutoPeftModelForCausalLM.from_pretrained(folder)):
+        found = accelerate(model.merge_and_unload())(ids).logits
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_cache_that_has_dropped_tokens_which_the_model_sees():
+    model = accelerate(decoder("mistral", sliding_window=8))
+    cache = model(words(1, 5), cache=DynamicCache(config=decoder("mistral").config)).cache
+    with pytest.raises(ValueError, match="keeps only 3 of 5 tokens"):
+        model(words(1, 1), cache=cache)
 
 
 def test_training():
@@ -88,6 +136,9 @@ def test_training():
     ("options", "message"),
     [
         ({"output_attentions": True}, "output_attentions=True is not supported"),
+        ({"output_router_logits": True}, "output_router_logits=True is not supported"),
+        ({"position_ids": torch.zeros(2, 2, dtype=torch.long)}, "position_ids has shape"),
+        ({"attention_mask": {"full_attention": None}}, "must be a tensor"),
         ({"is_causal": False}, "is_causal=False is not supported"),
         ({"encoder_hidden_states": torch.ones(2, 1, 40)}, "encoder_hidden_states"),
         ({"attention_mask": torch.ones(2, 1)}, "must cover the cached tokens"),

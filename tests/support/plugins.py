@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 
+import ds_infer._plugin
 from ds_accel import _builtins, _discovery, _dispatch, _selection
 from support.processes import run_cli
 
@@ -21,7 +22,9 @@ def forget_plugins():
 
 
 def built_in_ops():
-    return {offer.name: _dispatch.declared(offer.name) for offer in _builtins.ds_contracts()}
+    """Those of the core and of this repository's plugins."""
+    offers = [*_builtins.ds_contracts(), *ds_infer._plugin.ds_contracts()]
+    return {offer.name: _dispatch.declared(offer.name) for offer in offers}
 
 
 class Site:

@@ -62,6 +62,12 @@ typedef struct {
     int64_t first, gap, end;
 } strands;
 
+/* The best of those measured for each instruction set. With AVX-512, L2 gains a sixth over L1. */
+DS_INLINE void fetch_stream(const char *reached) {
+    if (LANES == 16) __builtin_prefetch(reached + 1024, 0, 2);
+    else __builtin_prefetch(reached + 512);
+}
+
 /* Adds the words from `at` on, which are less than a cache line, and stores the results. */
 static __attribute__((noinline)) void finish_dots(const product *p, vec sums[][STRANDS],
                                                   const strands *s, int rows, int64_t row,
@@ -86,7 +92,7 @@ DS_INLINE void dots(const product *p, const strands *s, int form, int rows, int6
     vec sums[3][STRANDS] = {0}, copy[3][STRANDS];
     int64_t at = 0;
     for (; at + line <= whole; at += line) {
-        for (int n = 0; n < STRANDS; n++) __builtin_prefetch(s->rows[n] + at * word_size + 512);
+        for (int n = 0; n < STRANDS; n++) fetch_stream(s->rows[n] + at * word_size);
         for (int k = 0; k < line; k += LANES)
             for (int n = 0; n < STRANDS; n++) {
                 vec weight = load_words(s->rows[n], form, at + k);

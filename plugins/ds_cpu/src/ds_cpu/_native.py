@@ -40,7 +40,7 @@ class _Call:
     def chain(calls: Sequence[_Call]) -> Bound:
         """The calls in order, as one call with one parallel region."""
         calls = list(calls)
-        links = (_Link * len(calls))(*((call._function, call._packed) for call in calls))
+        links = (_Link * len(calls))(*(_Link(call._function, call._packed) for call in calls))
         run_chain = _CHAIN(("ds_run_chain", library()))
         return lambda: _check(run_chain(links, len(calls), torch.get_num_threads()))
 

@@ -37,7 +37,7 @@ def _filled(index: int) -> property:
     return property(read, assign)
 
 
-class PreallocatedCacheLayer(DynamicLayer):
+class PreallocatedCacheLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     """Whatever transformers does to a DynamicLayer's keys and values works on this too."""
 
     keys, values = _filled(0), _filled(1)
@@ -92,7 +92,7 @@ class PreallocatedCacheLayer(DynamicLayer):
         self.lengths = [self.lengths[0] + tokens] * 2
 
 
-class PreallocatedWindowLayer(DynamicSlidingWindowLayer, PreallocatedCacheLayer):
+class PreallocatedWindowLayer(DynamicSlidingWindowLayer, PreallocatedCacheLayer):  # type: ignore[no-untyped-call]
     """It drops the tokens that have left its window whenever it runs out of room."""
 
     def needed_of(self, length: int) -> int:

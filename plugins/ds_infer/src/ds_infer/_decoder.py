@@ -24,8 +24,8 @@ class Linear:
     bias: Tensor | None
 
     def split(self, sizes: list[int]) -> list[Linear]:
-        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)  # type: ignore[no-untyped-call]
-        return list(map(Linear, self.weight.split(sizes), biases))  # type: ignore[no-untyped-call]
+        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
+        return list(map(Linear, self.weight.split(sizes), biases))
 
 
 @dataclass(frozen=True)

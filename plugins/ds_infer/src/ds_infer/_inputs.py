@@ -18,9 +18,10 @@ _FIXED = {"output_attentions": False, "output_router_logits": False, "is_causal"
 
 def by_name(base: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """Families take their positional arguments in different orders."""
-    named = dict(zip(_positional_names(type(base)), arguments, strict=False))
+    names = _positional_names(base.__class__)
+    named = dict(zip(names, arguments, strict=False))
     if len(named) < len(arguments) or named.keys() & options.keys():
-        raise TypeError(f"forward takes {', '.join(_positional_names(type(base)))}, once each")
+        raise TypeError(f"forward takes {', '.join(names)}, once each")
     return named | options
 
 

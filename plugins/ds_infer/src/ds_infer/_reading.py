@@ -69,9 +69,17 @@ class _Reader:
             series = alibi_slopes(self._config.num_attention_heads)[self._share.heads]
             slopes = torch.tensor(series, dtype=torch.float32, device=final_norm.weight.device)
         return Decoder(
-            *(embedding_norm, blocks, final_norm),
-            *(self._hidden_size, self._heads, self._kv_heads, self._head_dim),
-            *(self._rotary_kinds, slopes, final_norm.weight.dtype, final_norm.weight.device),
+            embedding_norm,
+            blocks,
+            final_norm,
+            hidden_size=self._hidden_size,
+            heads=self._heads,
+            kv_heads=self._kv_heads,
+            head_dim=self._head_dim,
+            rotary_kinds=self._rotary_kinds,
+            alibi_slopes=slopes,
+            dtype=final_norm.weight.dtype,
+            device=final_norm.weight.device,
         )
 
     def _setting(self, name: str) -> Any:

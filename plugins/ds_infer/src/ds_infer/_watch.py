@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ds_infer import _internals
 
-_facts = operator.attrgetter("dtype", "shape")
+_dtype = operator.attrgetter("dtype")
 
 
 class Settings:
@@ -41,28 +41,38 @@ class Watch:
     def __init__(self, base: nn.Module, skipped: Iterable[nn.Module], settings: Settings) -> None:
         self._modules, self._settings = list(skipped), settings
         self._attributes = list(map(vars, self._modules))
-        self._classes = list(dict.fromkeys(map(type, self._modules)))
+        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
         self._hooks = _internals.global_hook_tables()
         self._tables = _internals.tables(base, _internals.MEMBER_TABLES)
         for module in self._modules:
             self._hooks += _internals.tables(module, _internals.HOOK_TABLES)
             self._tables += filter(None, _internals.tables(module, _internals.MEMBER_TABLES))
+        self._members = self._members_now()
         self._params = [p for module in self._modules for p in module.parameters(recurse=False)]
-        # Kept, so that no new object can take the id of one that has been replaced
-        self._members = [member for table in self._tables for member in table.values()]
+        self._transposed = [param for param in self._params if not param.is_contiguous()]
         self._seen = self._state()
 
     def sees_no_edit(self) -> bool:
-        return self._state() == self._seen and self._settings.are_current()
+        members = self._members_now()
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and self._state() == self._seen
+            and self._settings.are_current()
+        )
+
+    def _members_now(self) -> list[object]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def _state(self) -> list[object]:
         return [
-            list(map(id, chain.from_iterable(map(dict.values, self._tables)))),
             list(chain.from_iterable(filter(None, self._hooks))),
             any(map(operator.contains, self._attributes, repeat("forward"))),
             list(map(type, self._modules)),
             [kind.forward for kind in self._classes],
             list(map(Tensor.data_ptr, self._params)),
-            list(map(Tensor.stride, self._params)),
-            list(map(_facts, self._params)),
+            list(map(Tensor.numel, self._params)),
+            list(map(_dtype, self._params)),
+            list(map(Tensor.is_contiguous, self._params)),
+            list(map(Tensor.stride, self._transposed)),
         ]

@@ -35,7 +35,7 @@ def load(options: argparse.Namespace, ranks: int) -> tuple[Any, Tensor, Any]:
         config = transformers.AutoConfig.from_pretrained(base_name, trust_remote_code=False)
         if config.model_type not in FAMILIES:
             supported = ", ".join(FAMILIES)
-            raise ValueError(f"it is a {config.model_type} model, and not one of {supported}")
+            raise ValueError(f"its type is {config.model_type}, and not one of {supported}")
         has_tokenizer = base_name == name or has_file(name, "tokenizer_config.json")
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name if has_tokenizer else base_name, trust_remote_code=False
