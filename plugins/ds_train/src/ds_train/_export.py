@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ds_accel import DsAccelError
+from ds_accel.weights import WEIGHTS
 from ds_train import _checkpoint, _export_layout, _names, _sharded
 from ds_train._checkpoint_data import Stored, empty
 from ds_train._export_folder import Draft, drafting
 from ds_train._export_layout import Layout
 from ds_train._process_group import local, on_rank_0
 from ds_train._safetensors import write_order
-from ds_train._weight_files import WEIGHTS
 
 
 def export(folder: str | os.PathLike[str], model: nn.Module, tokenizer: Any = None) -> None:

@@ -12,10 +12,10 @@ from typing import IO, Any
 from torch import Tensor
 
 from ds_accel import DsAccelError
+from ds_accel.weights import INDEX, WEIGHTS, read_metadata
 from ds_train import _safetensors
 from ds_train._export_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Layout
 from ds_train._files import locked, sync
-from ds_train._weight_files import INDEX, WEIGHTS
 
 _METADATA = {"format": "pt", "exported_by": "ds-accel"}
 _DRAFT = ".ds-accel-export"
@@ -41,7 +41,7 @@ def check_destination(folder: Path, weights_file: str) -> None:
 
 def _is_export(path: Path) -> bool:
     with contextlib.suppress(ValueError):
-        return _safetensors.read_metadata(path) == _METADATA
+        return read_metadata(path) == _METADATA
     return False
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
+from ds_accel.weights import WEIGHTS
 from ds_train import _internals, _names, _pretrained
-from ds_train._weight_files import WEIGHTS
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

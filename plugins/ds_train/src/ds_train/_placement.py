@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_accel.distributed import broadcast
+from ds_accel.weights import Source
 from ds_train import _buffers, _internals, _meta
 from ds_train._meta import Initializer
-from ds_train._safetensors import Source
 
 
 def dtype_of(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ds_train import _internals, _meta
-from ds_train._safetensors import Source
 
 # What peft puts into the names of the base model's own weights
 _PEFT_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -63,54 +61,6 @@ def _draw_adapter(layer: Any, names: list[str], adapter: str, how: bool | str) -
         real = _meta.unset_like(layer.get_parameter(name), torch.device("cpu"))
         setattr(layer.get_submodule(owner), leaf, real)
     layer.reset_lora_parameters(adapter, how)
-
-
-def convert(model: Any, stored: Mapping[str, Source], keys: Collection[str]) -> dict[str, Source]:
-    """Stored tensors as `from_pretrained` would take them: renamed, and some joined or split."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    transforms = get_model_conversion_mapping(model)
-    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
-    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
-    by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
-    known, prefix = dict.fromkeys(keys, True), model.base_model_prefix
-    result: dict[str, Source] = {}
-    joined: dict[str, list[tuple[str, str, Source]]] = {}
-    for name in sorted(stored, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, known)
-        if target not in known:
-            target, pattern = loading.rename_source_key(name, [], [], prefix, known)
-        if pattern is not None:
-            joined.setdefault(target, []).append((name, pattern, stored[name]))
-        elif target in result:
-            raise ValueError(f"two of the weights stand for {target}")
-        else:
-            result[target] = stored[name]
-    for target, parts in joined.items():
-        result.update(_converted(model, by_pattern[parts[0][1]], target, parts))
-    return result
-
-
-def _converted(
-    model: Any, converter: Any, target: str, parts: list[tuple[str, str, Source]]
-) -> dict[str, Source]:
-    def run(load: Callable[[Source], Tensor]) -> dict[str, Tensor]:
-        fresh = copy.deepcopy(converter)
-        for name, pattern, source in parts:
-            fresh.add_tensor(target, name, pattern, functools.partial(load, source))
-        made = fresh.convert(target, model=model, config=model.config)
-        return {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
-
-    def read(name: str, rows: slice | None) -> Tensor:
-        whole = run(lambda source: source.read(None))[name]
-        return whole if rows is None else whole[rows]
-
-    try:
-        shapes = run(lambda source: source.like)
-    except RuntimeError as error:
-        raise ValueError(f"the weights that make up {target} do not fit: {error}") from None
-    return {name: Source(t, functools.partial(read, name), False) for name, t in shapes.items()}
 
 
 def is_obsolete(model: Any, name: str) -> bool:

@@ -6,12 +6,10 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ds_accel.weights import Source, WeightFiles, convert
 from ds_train import _meta, _names, _pretrained
-from ds_train._safetensors import Source
-from ds_train._weight_files import WeightFiles
 
 _NAMED = 5
 
@@ -29,7 +27,7 @@ class Weights:
         stored = files.tensors()
         self._generation_config = None
         if _pretrained.is_transformers(base):
-            stored = _pretrained.convert(base, stored, keys)
+            stored = convert(base, stored, keys)
             stored = {
                 name: source
                 for name, source in stored.items()
@@ -98,12 +96,8 @@ def _misfits(tensor: Tensor, names: list[str], stored: Mapping[str, Source]) -> 
     return [
         f"{names[0]} and {name} differ, but the model ties them"
         for name in names[1:]
-        if not _are_equal(stored[names[0]], stored[name])
+        if not stored[names[0]].equals(stored[name])
     ]
-
-
-def _are_equal(first: Source, second: Source) -> bool:
-    return all(torch.equal(first.read(rows), second.read(rows)) for rows in first.pieces(None))
 
 
 def _list(opening: str, items: Collection[str]) -> str:

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import ds_train
 from ds_accel import DsAccelError
+from ds_accel.weights import WEIGHTS, WeightFiles
 from ds_train._checkpoint_folder import checksum
 from ds_train._cli import examples, hub
 from ds_train._cli.examples import Example
@@ -26,7 +27,6 @@ from ds_train._cli.records import Record, RecordError, read_data
 from ds_train._cli.task import IGNORED, Batch, Task, generator_for
 from ds_train._export_folder import check_destination
 from ds_train._export_layout import ADAPTER_WEIGHTS
-from ds_train._weight_files import WEIGHTS, WeightFiles
 
 _LENGTH, _EPOCHS = 1024, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 64
