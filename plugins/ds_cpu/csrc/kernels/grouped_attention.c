@@ -1,7 +1,7 @@
 /* Grouped-query attention, in one pass over the cache, rescaling when the top score rises.
  *
  * The queries that share a key head are the rows of one product. A task takes some of those rows
- * and a range of keys, which it stages a block at a time. A few rows are dot products. More are a
+ * and a range of keys, a block at a time. A few rows are dot products. More are a
  * tile whose vectors run along the rows, so that the softmax needs no sums across lanes. */
 #include <float.h>
 #include <stdatomic.h>
@@ -22,6 +22,7 @@ enum {
     FEW = TILE / 4 + 2,    /* rows, up to which dot products beat a partly empty tile */
     PANEL = REGISTERS / 4, /* keys, or elements of a value, in a tile's product */
     STRIP = 4 * LANES,     /* elements of a value that one row sums at a time */
+    TOGETHER = 4,          /* of a few rows, that share each load of a key or a value */
     MOST_SPLITS = 16,
 };
 
@@ -42,7 +43,6 @@ typedef struct {
     _Alignas(64) int32_t slots[TILE], places[TILE];
 } task;
 
-DS_INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 DS_INLINE ivec get_integers(const int32_t *base, int64_t at) { return (ivec)load(base, DS_F32, at, LANES); }
 
 DS_INLINE int64_t head_of(const plan *p, int64_t lane, int64_t row) {
@@ -61,8 +61,9 @@ DS_INLINE int64_t cache_offset(const plan *p, const task *t, int64_t slot) {
 
 static void begin_task(const plan *p, task *t) {
     const int is_tile = t->rows > FEW;
-    memset(t->mixed, 0, (is_tile ? TILE : t->rows) * p->pitch * sizeof(float));
-    for (int64_t r = 0; r < (is_tile ? TILE : t->rows); r++) {
+    const int64_t padded = is_tile ? TILE : ds_round_up(t->rows, TOGETHER);
+    memset(t->mixed, 0, padded * p->pitch * sizeof(float));
+    for (int64_t r = 0; r < padded; r++) {
         int64_t row = t->first_row + ds_min(r, t->rows - 1);
         t->top[r] = -FLT_MAX, t->total[r] = 0;
         t->slots[r] = p->slot + row / p->group, t->places[r] = t->positions[t->slots[r]];
@@ -112,14 +113,114 @@ DS_INLINE vec logits(const plan *p, vec scaled, ivec age, ivec key_places, ivec 
     return choose(is_seen, scaled + alibi, splat(-INFINITY));
 }
 
-DS_INLINE vec dot_products(const plan *p, int form, const float *keys, const float *query) {
-    const int64_t pitch = p->pitch;
-    vec sums[LANES] = {0};
-    for (int64_t at = 0; at < p->words; at += LANES)
-#pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++)
-            sums[k] = multiply_add(form, get(keys, k * pitch + at), get(query, at), sums[k]);
-    return lane_sums(sums);
+/* A block's keys and values in the cache's own dtype, with rows of whole strips. */
+typedef struct {
+    const char *keys, *values;
+    int64_t stride, first, count;
+} block;
+
+/* Usually that is the cache itself. Padding may hold anything, so a copy has zeros there. */
+static block block_at(const plan *p, const task *t, int64_t first, int64_t count) {
+    const int64_t size = ds_element_size(p->a.dtype), offset = cache_offset(p, t, first);
+    const block own = {p->a.keys + offset, p->a.values + offset, p->a.head_dim * size, first, count};
+    int32_t signs = 0;
+    for (int64_t k = 0; k < count; k++) signs |= t->positions[first + k];
+    if (signs >= 0 && count % LANES == 0 && p->a.head_dim % STRIP == 0) return own;
+    char *keys = (char *)t->keys, *values = (char *)t->values;
+    const block copy = {keys, values, p->pitch * size, first, count};
+    memset(keys, 0, ds_round_up(count, LANES) * copy.stride);
+    memset(values, 0, count * copy.stride);
+    for (int64_t k = 0; k < count; k++)
+        if (t->positions[first + k] >= 0) {
+            memcpy(keys + k * copy.stride, own.keys + k * own.stride, own.stride);
+            memcpy(values + k * copy.stride, own.values + k * own.stride, own.stride);
+        }
+    return copy;
+}
+
+/* The dot products of `height` rows with the block's keys. Meanwhile its values are fetched. */
+DS_INLINE void score_rows(const plan *p, const task *t, int form, int height, int64_t row, block b) {
+    const int64_t pitch = p->pitch, words = p->words, word_size = ds_element_size(dtype_of(form)) * per_word(form);
+    const float *query = t->query + row * pitch;
+    float *scores = t->scores;
+    const int width = LANES / height;
+    for (int64_t first = 0; first < ds_round_up(b.count, LANES); first += width) {
+        vec sums[LANES] = {0};
+        for (int64_t at = 0; at < words; at += LANES) {
+            int64_t offset = first * b.stride + at * word_size;
+            UNROLLED for (int k = 0; k < width; k++, offset += b.stride) {
+                __builtin_prefetch(b.values + offset, 0, 2);
+                vec key = load_words(b.keys + offset, form, 0);
+                UNROLLED for (int r = 0; r < height; r++)
+                    sums[r * width + k] = multiply_add(form, key, get(query, r * pitch + at), sums[r * width + k]);
+            }
+        }
+        const vec found = lane_sums(sums);
+        for (int r = 0; r < height; r++)
+            memcpy(scores + r * KEYS + first, (const float *)&found + r * width, width * sizeof(float));
+    }
+}
+
+/* Turns a row's scores into weights, and returns how much its earlier sums fade. */
+static float weigh_row(const plan *p, task *t, int64_t r, float *scores, int64_t first, int64_t count) {
+    vec highest = splat(t->top[r]), sum = {0};
+    for (int64_t at = 0; at < count; at += LANES) {
+        ivec age = (int32_t)(t->slots[r] - first - at) - lane_numbers();
+        ivec places = (ivec)load_words_within(t->positions + first, DS_F32, at, count);
+        vec x = logits(p, get(scores, at) * (float)p->a.scale, age, places | ~first_lanes(count - at),
+                       (ivec){0} + t->places[r], splat(t->slopes[r]));
+        put(scores, at, x);
+        highest = at_least(x, highest);
+    }
+    for (int width = LANES; width > 1; width /= 2) highest = at_least(zip(highest, highest, 0), zip(highest, highest, 1));
+    for (int64_t at = 0; at < count; at += LANES) {
+        vec weight = exponential(get(scores, at) - highest);
+        put(scores, at, weight);
+        sum += weight;
+    }
+    const float fade = exponential(t->top[r] - highest)[0];
+    t->top[r] = highest[0], t->total[r] = t->total[r] * fade + lane_sum(sum);
+    return fade;
+}
+
+/* Adds the weighted values to `height` rows. Meanwhile the next block's keys are fetched. */
+DS_INLINE void mix_rows(const plan *p, const task *t, int dtype, int height, int64_t row, block b,
+                        const float *fades) {
+    const int64_t pitch = p->pitch, size = ds_element_size(dtype);
+    const int width = height > 1 && REGISTERS == 16 ? 2 : 4;
+    const float *weights = t->scores;
+    for (int64_t at = 0; at < p->a.head_dim; at += width * LANES) {
+        float *mixed = t->mixed + row * pitch + at;
+        const char *value = b.values + at * size, *next = b.keys + KEYS * b.stride + at * size;
+        vec sums[TOGETHER][4];
+        for (int r = 0; r < height; r++)
+            for (int n = 0; n < width; n++) sums[r][n] = get(mixed, r * pitch + n * LANES) * fades[r];
+        for (int64_t k = 0; k < b.count; k++, value += b.stride, next += b.stride) {
+            for (int line = 0; line < width * LANES * size; line += 64) __builtin_prefetch(next + line, 0, 2);
+            UNROLLED for (int n = 0; n < width; n++) {
+                vec x = load(value, dtype, n * LANES, LANES);
+                UNROLLED for (int r = 0; r < height; r++) sums[r][n] = fused(x, splat(weights[r * KEYS + k]), sums[r][n]);
+            }
+        }
+        for (int r = 0; r < height; r++)
+            for (int n = 0; n < width; n++) put(mixed, r * pitch + n * LANES, sums[r][n]);
+    }
+}
+
+DS_INLINE void attend_rows(const plan *p, task *t, int form, int height, int64_t row, block b) {
+    float fades[TOGETHER] = {0};
+    score_rows(p, t, form, height, row, b);
+    for (int r = 0; r < height && row + r < t->rows; r++)
+        fades[r] = weigh_row(p, t, row + r, t->scores + r * KEYS, b.first, b.count);
+    mix_rows(p, t, dtype_of(form), height, row, b, fades);
+}
+
+static __attribute__((noinline)) void attend_few(const plan *p, task *t, int64_t first, int64_t count) {
+    const block b = block_at(p, t, first, count);
+    int64_t row = 0;
+    for (; row + TOGETHER - 1 <= t->rows; row += TOGETHER) /* the last of these may be a spare */
+        FOR_FORM(p->form, F, attend_rows(p, t, F, TOGETHER, row, b))
+    for (; row < t->rows; row++) FOR_FORM(p->form, F, attend_rows(p, t, F, 1, row, b))
 }
 
 /* The next block's bytes, which are fetched bit by bit while this one is worked on. */
@@ -132,43 +233,6 @@ DS_INLINE void fetch_lines(upcoming *next, int64_t lines) {
     for (; lines && next->done < next->size; lines--, next->done += 64) {
         __builtin_prefetch(next->keys + next->done, 0, 2);
         __builtin_prefetch(next->values + next->done, 0, 2);
-    }
-}
-
-DS_INLINE void attend_few(const plan *p, task *t, int form, int64_t first, int64_t count, upcoming next) {
-    const int64_t pitch = p->pitch, fetches = t->rows * (pitch / STRIP + 1) * (KEYS / 4);
-    const int64_t lines = (next.size / 64 + fetches - 1) / fetches;
-    float *scores = t->scores;
-    for (int64_t r = 0; r < t->rows; r++) {
-        vec highest = splat(t->top[r]), sum = {0};
-        for (int64_t at = 0; at < count; at += LANES) {
-            fetch_lines(&next, lines * (LANES / 4));
-            vec x = dot_products(p, form, t->keys + at * pitch, t->query + r * pitch);
-            ivec age = (int32_t)(t->slots[r] - first - at) - lane_numbers();
-            ivec places = (ivec)load_words_within(t->positions + first, DS_F32, at, count);
-            x = logits(p, x * (float)p->a.scale, age, places | ~first_lanes(count - at),
-                       (ivec){0} + t->places[r], splat(t->slopes[r]));
-            put(scores, at, x);
-            highest = larger(x, highest);
-        }
-        float top = lane_max(highest), fade = exponential(splat(t->top[r] - top))[0];
-        for (int64_t at = 0; at < count; at += LANES) {
-            vec weight = exponential(get(scores, at) - top);
-            put(scores, at, weight);
-            sum += weight;
-        }
-        t->top[r] = top, t->total[r] = t->total[r] * fade + lane_sum(sum);
-        for (int64_t at = 0; at < p->a.head_dim; at += STRIP) {
-            float *mixed = t->mixed + r * pitch + at;
-            const float *value = t->values + at;
-            vec sums[4];
-            for (int n = 0; n < 4; n++) sums[n] = get(mixed, n * LANES) * fade;
-            for (int64_t k = 0; k < count; k++, value += pitch) {
-                if (k % 4 == 0) fetch_lines(&next, lines);
-                for (int n = 0; n < 4; n++) sums[n] = fused(get(value, n * LANES), splat(scores[k]), sums[n]);
-            }
-            for (int n = 0; n < 4; n++) put(mixed, n * LANES, sums[n]);
-        }
     }
 }
 
@@ -195,10 +259,10 @@ DS_INLINE vec weigh(const plan *p, task *t, int64_t r, int64_t first, int64_t co
             logits(p, get(scores, k * TILE), get_integers(t->slots, r) - (int32_t)(first + k),
                    (ivec){0} + t->positions[first + k], get_integers(t->places, r), get(t->slopes, r)));
     for (int64_t k = 0; k < count; k += 2) {
-        highest[0] = larger(get(scores, k * TILE), highest[0]);
-        highest[1] = larger(get(scores, ds_min(k + 1, count - 1) * TILE), highest[1]);
+        highest[0] = at_least(get(scores, k * TILE), highest[0]);
+        highest[1] = at_least(get(scores, ds_min(k + 1, count - 1) * TILE), highest[1]);
     }
-    vec higher = larger(highest[0], highest[1]), fade = exponential(top - higher);
+    vec higher = at_least(highest[0], highest[1]), fade = exponential(top - higher);
     for (int64_t k = 0; k < count; k++) {
         vec weight = exponential(get(scores, k * TILE) - higher);
         put(scores, k * TILE, weight);
@@ -242,11 +306,7 @@ static __attribute__((noinline)) void attend_block(const plan *p, task *t, int64
     const upcoming next = {p->a.keys + offset, p->a.values + offset, 0, size};
     int has_padding;
     FOR_FORM(p->form, F, has_padding = stage(p, t, F, first, count))
-    if (t->rows > FEW) {
-        FOR_WORDS(p->form, W, attend_tile(p, t, W, first, count, has_padding, next))
-    } else {
-        FOR_WORDS(p->form, W, attend_few(p, t, W, first, count, next))
-    }
+    FOR_WORDS(p->form, W, attend_tile(p, t, W, first, count, has_padding, next))
 }
 
 static void store_row(const plan *p, int64_t lane, int64_t row, const float *mixed, float total) {
@@ -296,9 +356,11 @@ static void run_tasks(const void *context, int64_t thread, int64_t end_thread) {
         t.positions = p.a.positions + t.lane / p.a.kv_heads * p.a.span + p.a.dropped;
         begin_task(&p, &t);
         int64_t oldest = ds_max(0, t.slots[0] - p.window + 1), count = t.slots[t.rows - 1] + 1 - oldest;
-        int64_t end = oldest + count * (split + 1) / p.splits;
-        for (int64_t first = oldest + count * split / p.splits; first < end; first += KEYS)
-            attend_block(&p, &t, first, end);
+        int64_t each = ds_round_up((count + p.splits - 1) / p.splits, LANES);
+        int64_t end = oldest + ds_min(count, each * (split + 1));
+        for (int64_t first = oldest + each * split; first < end; first += KEYS)
+            if (t.rows > FEW) attend_block(&p, &t, first, end);
+            else attend_few(&p, &t, first, ds_min(KEYS, end - first));
         end_task(&p, &t, split);
     }
 }

@@ -20,6 +20,8 @@
 #define REGISTERS 16
 #endif
 
+#define UNROLLED _Pragma("GCC unroll 16")
+
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
@@ -116,6 +118,18 @@ DS_INLINE hvec to_f16(vec x) {
     half = choose_bits(x != x, (uvec){0} + 0x7e00, half);
     return shorten(half | ((uvec)x >> 16 & 0x8000));
 }
+#endif
+
+/* Unlike `maximum` and `minimum`, these give `limit` for a NaN, as one instruction does on x86. */
+#if defined(DS_ISA_AVX512)
+DS_INLINE vec at_least(vec x, vec limit) { return _mm512_max_ps(x, limit); }
+DS_INLINE vec at_most(vec x, vec limit) { return _mm512_min_ps(x, limit); }
+#elif defined(DS_ISA_AVX2)
+DS_INLINE vec at_least(vec x, vec limit) { return _mm256_max_ps(x, limit); }
+DS_INLINE vec at_most(vec x, vec limit) { return _mm256_min_ps(x, limit); }
+#else
+DS_INLINE vec at_least(vec x, vec limit) { return choose(x > limit, x, limit); }
+DS_INLINE vec at_most(vec x, vec limit) { return choose(x < limit, x, limit); }
 #endif
 
 #if LANES == 4
