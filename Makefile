@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PACKAGES := core $(wildcard plugins/*)
 NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
+ALL_WEIGHTS := --weights bf16 int8 int4
 
 .PHONY: demo test soak lint bench install clean
 
@@ -37,10 +38,12 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/convergence.py
 	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/decoders.py
+	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS)
+	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS) --avx2 --no-transformers
+	$(BIN)/python benchmarks/decoders.py --weights int8 int4 --batch 8 --prompt 64
 	$(BIN)/python benchmarks/decoders.py --prompt 4096 --rounds 3 --no-transformers
-	$(BIN)/python benchmarks/decoders.py --avx2 --no-transformers
-	$(BIN)/python benchmarks/decoders.py --experts
+	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS) --experts
+	$(BIN)/python benchmarks/quantized_quality.py
 
 # llama.cpp chooses its instruction set when it is built, so holding it to AVX2 takes a second build.
 $(VENV)/llama-avx2: | $(BIN)/python

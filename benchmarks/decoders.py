@@ -1,4 +1,4 @@
-"""A pretrained Llama in bf16 at batch 1, beside transformers and llama.cpp on the same weights.
+"""A pretrained Llama beside transformers and llama.cpp, on the same weights.
 
 With --experts, the model is a random mixture of experts, and the peer is transformers alone.
 """
@@ -6,6 +6,7 @@ With --experts, the model is a random mixture of experts, and the peer is transf
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -33,7 +34,8 @@ EXPERTS = Qwen3MoeConfig(
     **{"num_experts": 32, "num_experts_per_tok": 8, "norm_topk_prob": True},
 )
 
-Contender = Callable[[], list[float]]  # gives the start, and the time of each new token
+Run = Callable[[], list[float]]  # gives the start, and the time of each new token
+Contenders = dict[tuple[str, str], Run]  # by the format of the weights, and by name
 
 
 class Clock:
@@ -58,28 +60,31 @@ def through_generate(model: Any, prompt: torch.Tensor, count: int) -> list[float
 
 def through_llama_cpp(peer: Any, prompt: torch.Tensor, count: int) -> list[float]:
     peer.reset()
-    times, tokens = [time.perf_counter()], prompt[0].tolist()
+    times, tokens = [time.perf_counter()], prompt.tolist()
     for _ in range(count + 1):
-        tokens = [int(peer.last_logits(tokens).argmax())]
+        tokens = peer.logits(tokens).argmax(-1).tolist()
         times.append(time.perf_counter())
     return times
 
 
-def llama_cpp_contenders(plain: Any, prompt: torch.Tensor, options: Any) -> dict[str, Contender]:
+def llama_cpp_contenders(plain: Any, prompt: torch.Tensor, options: Any) -> Contenders:
     import llama_cpp_peer  # only now, when the environment names the build to load
 
     if options.avx2 and llama_cpp_peer.uses_avx512():
         raise SystemExit(f"the llama.cpp in {AVX2_LIBRARY} was built with AVX-512")
-    contenders: dict[str, Contender] = {}
+    contenders: Contenders = {}
+    context, expected = options.prompt + options.tokens + 1, plain(prompt[:, :8]).logits[:, -1]
     with tempfile.TemporaryDirectory() as folder:
-        llama_cpp_peer.write_gguf(plain, path := Path(folder, "model.gguf"))
-        context, threads = options.prompt + options.tokens + 1, torch.get_num_threads()
-        for name, flash in {"llama.cpp": False, "llama.cpp, flash": True}.items():
-            peer = llama_cpp_peer.LlamaCpp(path, context, threads, flash)
-            contenders[name] = partial(through_llama_cpp, peer, prompt, options.tokens)
-    theirs = torch.tensor(peer.last_logits(prompt[0, :32].tolist()))
-    if torch.cosine_similarity(theirs, plain(prompt[:, :32]).logits[0, -1].float(), 0) < 0.99:
-        raise SystemExit("llama.cpp's logits are not this model's")
+        llama_cpp_peer.write_gguf(plain, floats := Path(folder, "model.gguf"))
+        for weights in options.weights:
+            kind = llama_cpp_peer.KINDS.get(weights)
+            path = floats if kind is None else llama_cpp_peer.quantize_gguf(floats, kind)
+            for name, flash in {"llama.cpp": False, "llama.cpp, flash": True}.items():
+                peer = llama_cpp_peer.LlamaCpp(path, context, flash, len(prompt))
+                contenders[weights, name] = partial(through_llama_cpp, peer, prompt, options.tokens)
+            theirs = torch.tensor(peer.logits(prompt[:, :8].tolist())[:, 0])
+            if torch.cosine_similarity(theirs, expected.float()).mean() < (0.8 if kind else 0.99):
+                raise SystemExit("llama.cpp's logits are not this model's")
     return contenders
 
 
@@ -90,8 +95,8 @@ def load(options: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
 
 
-def bytes_per_token(model: Any, context: int) -> float:
-    """The weights that one token uses, and the cache."""
+def bytes_per_step(model: Any, context: int) -> float:
+    """The weights that one token uses, and a cache of `context` tokens."""
     config, total = model.config, 0.0
     for name, param in model.named_parameters():
         if "experts" in name:
@@ -113,11 +118,14 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--weights", nargs="+", choices=["bf16", "int8", "int4"], default=["bf16"])
+    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
     parser.add_argument("--tokens", type=int, default=32, help="decoded after the first")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--avx2", action="store_true", help="hold everyone to AVX2")
     parser.add_argument("--no-transformers", action="store_true", help="in AVX2 it takes hours")
+    parser.add_argument("--save", type=Path, metavar="JSON", help="for decoders_chart.py")
     options = parser.parse_args()
     if options.avx2 and os.environ.get("DS_CPU_ISA") != "avx2":
         held = {**os.environ, **AVX2_ONLY, "LLAMA_CPP_LIB_PATH": str(AVX2_LIBRARY)}
@@ -125,49 +133,69 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def prompt_for(options: Any) -> torch.Tensor:
+    count = options.batch * options.prompt
+    if options.experts:
+        return torch.randint(EXPERTS.vocab_size, (options.batch, options.prompt))
+    tokens = AutoTokenizer.from_pretrained(options.model)(TEXT.read_text()).input_ids
+    return torch.tensor((tokens * count)[:count]).view(options.batch, -1)
+
+
+def measure(
+    contenders: Contenders, options: Any, device: torch.device
+) -> tuple[dict[tuple[str, str], list[float]], float]:
+    """Each one's median tokens a second in prefill and decoding, and the memory's bandwidth."""
+    speeds: dict[tuple[str, str], list[tuple[float, float]]] = {key: [] for key in contenders}
+    keys, data, limits = list(contenders), torch.rand(2, 2**27, device=device), []
+    for round_number in range(options.rounds + 1):
+        shift = round_number % len(keys)  # nobody always goes first
+        for key in keys[shift:] + keys[:shift]:
+            limits.append(bandwidth(data))  # here too, since neighbours on the host change it
+            start, first, *_, last = contenders[key]()
+            speeds[key].append((options.prompt / (first - start), options.tokens / (last - first)))
+    medians = {  # the first round was the warm-up
+        key: [options.batch * statistics.median(phase) for phase in zip(*rounds[1:], strict=True)]
+        for key, rounds in speeds.items()
+    }
+    return medians, statistics.median(limits)
+
+
 @torch.no_grad()
 def main() -> None:
     options, accelerator = parse(), ds_accel.get_accelerator()
     transformers.utils.logging.disable_progress_bar()
     plain = load(options).to(accelerator.device())
-    if options.experts:
-        prompt = torch.randint(EXPERTS.vocab_size, (1, options.prompt))
-    else:
-        tokens = AutoTokenizer.from_pretrained(options.model)(TEXT.read_text()).input_ids
-        prompt = torch.tensor([(tokens * options.prompt)[: options.prompt]])
-    prompt = prompt.to(plain.device)
-    ours = ds_infer.accelerate(load(options), capture_graph=plain.device.type == "cuda")
-    models = {"ds-accel": ours} | ({} if options.no_transformers else {"transformers": plain})
-    contenders: dict[str, Contender] = {
-        name: partial(through_generate, model, prompt, options.tokens)
-        for name, model in models.items()
-    }
+    prompt, read = prompt_for(options).to(plain.device), {}
+    contenders: Contenders = {}
+    for weights in options.weights:
+        ours = ds_infer.accelerate(
+            load(options),
+            capture_graph=plain.device.type == "cuda",
+            quantize=None if weights == "bf16" else weights,
+        )
+        contenders[weights, "ds-accel"] = partial(through_generate, ours, prompt, options.tokens)
+        read[weights] = bytes_per_step(ours, prompt.numel())  # llama.cpp's are the same size
+    if "bf16" in options.weights and not options.no_transformers:
+        run = partial(through_generate, plain, prompt, options.tokens)
+        contenders["bf16", "transformers"] = run
     if plain.device.type == "cpu" and not options.experts:
         contenders |= llama_cpp_contenders(plain, prompt, options)
 
-    speeds: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    names, data, limits = list(contenders), torch.rand(2, 2**27, device=plain.device), []
-    for round_number in range(options.rounds + 1):
-        shift = round_number % len(names)  # nobody always goes first
-        for name in names[shift:] + names[:shift]:
-            limits.append(bandwidth(data))  # here too, since neighbours on the host change it
-            start, first, *_, last = contenders[name]()
-            speeds[name].append((options.prompt / (first - start), options.tokens / (last - first)))
-    # The first round was the warm-up.
-    medians = {n: list(map(statistics.median, zip(*s[1:], strict=True))) for n, s in speeds.items()}
-
-    limit, read = statistics.median(limits), bytes_per_token(plain, options.prompt)
+    medians, limit = measure(contenders, options, plain.device)
     print(
         f"{accelerator.device_description()}: torch reads {limit / 1e9:.1f} GB/s; tokens a second"
     )
-    for name, (prefill, decode) in medians.items():
-        leads = [mine / its for mine, its in zip(medians["ds-accel"], medians[name], strict=True)]
+    for (weights, name), (prefill, decode) in sorted(medians.items()):
+        own_prefill, own_decode = medians[weights, "ds-accel"]
+        rate = decode / options.batch * read[weights]
         print(
-            f"{name:<17} prefill {prefill:6.1f}  decode {decode:5.1f}  "
-            f"{decode * read / 1e9:4.1f} GB/s, {decode * read / limit:4.0%} of that"
-            + f"  ours is {leads[0]:.2f}x and {leads[1]:.2f}x"
+            f"{weights} {name:<17} prefill {prefill:6.1f}  decode {decode:5.1f}  "
+            f"{rate / 1e9:4.1f} GB/s, {rate / limit:4.0%} of that"
+            + f"  ours is {own_prefill / prefill:.2f}x and {own_decode / decode:.2f}x"
             * (name != "ds-accel")
         )
+    if options.save:
+        options.save.write_text(json.dumps([[*key, *speeds] for key, speeds in medians.items()]))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import llama_cpp
 import numpy as np
 import torch
 
+KINDS = {"int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
+
 _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_SILENT, ctypes.c_void_p())
 
@@ -50,25 +52,47 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.close()
 
 
+def quantize_gguf(source: Path, kind: str) -> Path:
+    """With llama.cpp's own quantizer and its defaults. `kind` is a name such as Q4_0."""
+    settings, target = llama_cpp.llama_model_quantize_default_params(), source.with_stem(kind)
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError("llama_model_quantize failed")
+    return target
+
+
 class LlamaCpp:
-    def __init__(self, path: Path, context: int, threads: int, flash_attention: bool) -> None:
+    """`context` is the most tokens in each of `batch` sequences."""
+
+    def __init__(self, path: Path, context: int, flash_attention: bool, batch: int = 1) -> None:
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
-        settings.n_threads = settings.n_threads_batch = threads
-        settings.flash_attn_type = int(flash_attention)
+        settings.n_ctx = settings.n_batch = -(-context // 256) * 256 * batch
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.flash_attn_type, settings.n_seq_max = int(flash_attention), batch
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
+        self._batch, self._past = llama_cpp.llama_batch_init(context * batch, 0, 1), 0
         self._words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self.size: int = llama_cpp.llama_model_size(self._model)  # the weights' bytes
 
     def reset(self) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._past = 0
 
-    def last_logits(self, tokens: list[int]) -> np.ndarray:
-        """The tokens follow those given since `reset`."""
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(array, len(tokens))):
+    def logits(self, sequences: list[list[int]], only_last: bool = True) -> np.ndarray:
+        """As `[sequence, token, word]`. The tokens follow those given since `reset`."""
+        batch, length = self._batch, len(sequences[0])
+        batch.n_tokens = len(sequences) * length
+        for number, tokens in enumerate(sequences):
+            for place, token in enumerate(tokens):
+                at = number * length + place
+                batch.token[at], batch.pos[at] = token, self._past + place
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
+                batch.logits[at] = not only_last or place == length - 1
+        if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
-        return np.ctypeslib.as_array(logits, (self._words,))
+        self._past += length
+        shape = len(sequences), 1 if only_last else length, self._words
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)

@@ -8,9 +8,11 @@ from ds_accel import ConfigurationError, conformance, get_accelerator
 from ds_accel._cli import main
 from ds_accel.conformance import _accelerator
 from ds_accel.conformance._results import ContractError
-from ds_cpu._library import runnable_variants
+from ds_cpu._library import probe_variant, runnable_variants
+from ds_cpu_plugin import _DOT_VARIANTS
 from support.plugins import built_in_ops
 from support.processes import ROOT
+from support.quantized import PRODUCTS
 from support.simulated import simulated_accelerator
 
 
@@ -22,7 +24,8 @@ def test_the_cpu_plugin_conforms_on_hardware(capsys):
     assert main(["check", "--plugin", "cpu", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     passed = {result["subject"] for result in results if result["status"] == "passed"}
-    assert len(passed) == 2 + 3 * len(built_in_ops()) * len(runnable_variants())
+    with_dots = len(PRODUCTS) * sum(probe_variant(v).state == "ready" for v in _DOT_VARIANTS)
+    assert len(passed) == 2 + 3 * (len(built_in_ops()) * len(runnable_variants()) + with_dots)
     assert {result["where"] for result in results} == {"hardware"}
 
 

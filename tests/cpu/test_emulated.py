@@ -16,6 +16,7 @@ from support.collectives import OPS, inputs, reduced
 from support.emulation import Emulated
 from support.plugins import built_in_ops
 from support.processes import require_programs
+from support.quantized import PRODUCTS
 
 
 def check_adam(machine, variant, dtype):
@@ -84,12 +85,31 @@ def test_reductions_on_arm(arm, dtype, size):
 MODULES = {op: module for module, ops in _KERNELS.items() for op in ops if op != "adam"}
 
 
+def check_cases(machine, monkeypatch, module, op, variant, dtype):
+    declared = built_in_ops()[op]
+    binding = getattr(import_module(f"ds_cpu._kernels.{module}"), declared.name)
+    kernel = Kernel(binding, machine.native(variant))
+    monkeypatch.setattr(declared, "select", lambda *request: (f"cpu-{variant}", kernel))
+    for case in cases_of(declared).values():
+        case(torch.device("cpu"), dtype)
+    assert machine.used.any()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", MODULES)
 def test_the_other_kernels_conform_on_arm(arm, monkeypatch, op, dtype):
-    binding = getattr(import_module(f"ds_cpu._kernels.{MODULES[op]}"), op)
-    kernel, declared = Kernel(binding, arm.native("neon")), built_in_ops()[op]
-    monkeypatch.setattr(declared, "select", lambda *request: ("cpu-neon", kernel))
-    for case in cases_of(declared).values():
-        case(torch.device("cpu"), dtype)
-    assert arm.used.any()
+    check_cases(arm, monkeypatch, MODULES[op], op, "neon", dtype)
+
+
+@pytest.mark.parametrize("op", ["quantize[int8]", "quantize[int4]", "embedding[int8]", *PRODUCTS])
+def test_quantized_kernels_on_arm_without_dot_products(arm, monkeypatch, op):
+    assert arm.call("neon-dot", "reduce", check=False) == 3
+    check_cases(arm, monkeypatch, "quantized", op, "neon", torch.float32)
+
+
+@pytest.mark.parametrize("op", PRODUCTS)
+def test_quantized_kernels_on_arm_with_dot_products(arm, monkeypatch, op):
+    newer = ["cortex-a76" if part == "cortex-a53" else part for part in arm.command]
+    monkeypatch.setattr(arm, "command", newer)
+    assert arm.call("neon-dot", "absent", check=False) == 4  # so it was not refused
+    check_cases(arm, monkeypatch, "quantized", op, "neon-dot", torch.bfloat16)

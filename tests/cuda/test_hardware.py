@@ -14,6 +14,7 @@ from support.adam import DTYPES, SIZES, Twins, assert_identical, make_params, se
 from support.language_models import FAMILIES, bloom, check_stepwise, decoder, gpt2, words
 from support.models import Awkward, batch, gathered, groups_of, loss_of
 from support.processes import run_cli
+from support.quantized import FORMATS, pinned, with_weights_of
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
@@ -190,3 +191,15 @@ def test_decoding_in_a_captured_graph(monkeypatch, family):
     with ops.pin("grouped_attention", "cuda-triton"):
         found = ours.generate(ids.cuda(), max_new_tokens=120)  # the cache moves
     assert found.tolist() == decoder(family).generate(ids, max_new_tokens=120).tolist()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe"])
+def test_quantized_inference(monkeypatch, family, format):
+    monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
+    ours = ds_infer.accelerate(decoder(family), capture_graph=True, quantize=format)
+    theirs, ids = with_weights_of(ours, decoder(family)), words(1, 30)
+    with pinned("cuda-triton"):
+        check_stepwise(ours, theirs, 2e-3)
+        found = ours.generate(ids.cuda(), max_new_tokens=8)
+    assert found.tolist() == theirs.generate(ids, max_new_tokens=8).tolist()

@@ -3,14 +3,16 @@
 import json
 import re
 
+import peft
 import pytest
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, OPTConfig, pipeline
 
 from ds_accel._cli import main
 from ds_cpu._library import best_variant
 from ds_infer import accelerate
 from support.language_models import gpt2
-from support.pretrained import save_tiny_model
+from support.pretrained import byte_tokenizer, save_tiny_model, tiny_llama
 from support.processes import ROOT, missing, run_cli
 
 NAME, PROMPT = "distilbert/distilgpt2", "The café's menu for ${local_rank} day lists"
@@ -78,6 +80,45 @@ def test_it_serves_what_finetune_wrote(tmp_path, capsys, threads, lora):
         for name in (base, out)
     )
     assert json.loads(capsys.readouterr().out)["new_tokens"] == after != before
+
+
+def test_an_adapter_with_added_tokens(tmp_path, capsys, threads):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "base"))
+    (tokenizer := byte_tokenizer()).add_tokens(["café"])  # which the prompt has
+    model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    model.save_pretrained(tmp_path / "out", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "out")
+    capsys.readouterr()
+    assert main([*ASK[:-1], "8", "--model", str(tmp_path / "out"), "--chat", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["new_tokens"] == reply(model, tokenizer, 8)
+
+
+@pytest.mark.parametrize("more", [[], ["--quantize", "int8"]])
+def test_folders_that_hold_something_else_than_they_seem_to(tmp_path, capsys, threads, more):
+    def folder(name, **settings):
+        path = save_tiny_model(tmp_path / name) / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+        return path.parent
+
+    base = folder("base")
+    for name, kind in {
+        "both": peft.LoraConfig(),
+        "prompt": peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+    }.items():
+        adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), kind)
+        adapted.save_pretrained(tmp_path / name)
+    compiled = {f"_orig_mod.{name}": t.clone() for name, t in tiny_llama().state_dict().items()}
+    save_file(compiled, folder("compiled") / "model.safetensors")
+    for path, message in [
+        (folder("short", num_hidden_layers=1), "its config has no such part"),
+        (folder("other", architectures=["LlamaForSequenceClassification"]), "not generate text"),
+        (folder("both"), "both a whole model and an adapter"),
+        (tmp_path / "prompt", "cannot be merged"),
+        (tmp_path / "compiled", "and have _orig_mod."),
+    ]:
+        assert main([*ASK, "--model", str(path), *more]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_a_small_top_p_leaves_only_the_greedy_token(expected, capsys, threads):

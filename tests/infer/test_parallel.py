@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch.distributed as dist
 
 from ds_accel import DsAccelError
 from ds_infer import accelerate
-from support.language_models import bloom, check_stepwise, decoder, gpt2, words
+from support.language_models import bloom, check_stepwise, decoder, error, gpt2, words
 from support.ranks import run_ranks
 
 
@@ -15,6 +16,21 @@ def block_bytes(model, pattern=r"\.h\."):
         p for name, p in model.named_parameters() if re.search(pattern, name) and p.ndim > 1
     ]
     return sum(p.untyped_storage().nbytes() for p in matrices)
+
+
+@torch.no_grad()
+def check_quantized(rank):
+    ids = words(2, 9)
+    for build in (bloom, gpt2, *(partial(decoder, name) for name in ("phi3", "qwen3_moe"))):
+        check_stepwise(accelerate(build(), True, quantize="int8"), build(), 0.06)
+        # A shard's groups are not the whole matrix's, so only the size of the error is the same.
+        split, whole = (
+            error(accelerate(build(), is_split, quantize="int4")(ids).logits, build()(ids).logits)
+            for is_split in (True, False)
+        )
+        assert split < 1.5 * whole
+    with pytest.raises(ValueError, match="quantize=int4"):
+        accelerate(decoder(), True, quantize="int4" if rank else "int8")
 
 
 def sharded(rank):
@@ -44,6 +60,8 @@ def sharded(rank):
     with pytest.raises(DsAccelError, match="different inputs"):
         split(prompt, position_ids=torch.arange(5).unsqueeze(0) + rank)
 
+    check_quantized(rank)
+
     def one_rank_cancels(tokens, scores, **options):
         return torch.full((len(tokens),), rank == 1 and tokens.shape[1] >= 8)
 
@@ -56,6 +74,9 @@ def sharded(rank):
             ours(ids)
     with pytest.raises(DsAccelError, match="only a part"):
         ours.save_pretrained("unwritten")
+    with pytest.raises(DsAccelError, match="load whole weights before"):
+        ours.load_state_dict({name: t * 0 for name, t in theirs.state_dict().items()})
+    check_stepwise(ours, theirs)
     unlike, looped = bloom(tie_word_embeddings=False), bloom()
     unlike.lm_head.weight.data += rank
     looped.transformer.h[1] = looped.transformer.h[0]

@@ -1,6 +1,7 @@
 """Running the native library on another processor, through qemu-user."""
 
 import importlib.util
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -73,15 +74,16 @@ class Emulated:
                 values[key] = SimpleNamespace(data_ptr=self.address(value).__int__)
         self.call(variant, name, self.place(structure(text(f"ds_{name}_takes")).pack(**values)), 1)
 
-    def native(self, variant):
+    def native(self, full_name):
         """Takes the place of the plugin's `Native`, and makes its calls under the emulator."""
         machine = self
 
         class Native:
+            variant, _, extension = full_name.partition("-")
+
             def __getattr__(self, name):
-                if name == "variant":
-                    return variant
-                return lambda **values: lambda: machine._enter_with_copies(variant, name, values)
+                enter = partial(machine._enter_with_copies, self.variant, name)
+                return lambda **values: partial(enter, values)
 
         return Native()
 

@@ -24,7 +24,8 @@ def forget_plugins():
 def built_in_ops():
     """Those of the core and of this repository's plugins."""
     offers = [*_builtins.ds_contracts(), *ds_infer._plugin.ds_contracts()]
-    return {offer.name: _dispatch.declared(offer.name) for offer in offers}
+    labels = [_discovery.label(offer.name, offer.format) for offer in offers]
+    return {label: _dispatch.declared(label) for label in labels}
 
 
 class Site:

@@ -18,14 +18,20 @@ static int has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
+/* A name after a dash is an extension, which some of that variant's kernels can use. */
 DS_EXPORT int ds_can_run(const char *variant) {
 #if defined(__x86_64__)
     if (!strcmp(variant, "avx2")) return has_avx2();
     if (!strcmp(variant, "avx512")) return has_avx512();
+    if (!strcmp(variant, "avx512-vnni")) return has_avx512() && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
     if (!strcmp(variant, "neon")) return 1; /* every 64-bit Arm has it */
+    if (!strcmp(variant, "neon-dot")) return !!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
 #endif
     return !strcmp(variant, "baseline");
 }

@@ -1,6 +1,7 @@
 /* A mixture of experts. Tokens are sorted by expert, so that each expert's weights are read once. */
 #include "gated.h"
 #include "linear.h"
+#include "quantized.h"
 
 DS_STRUCT(ds_routing_args,
     const void *logits;
@@ -8,12 +9,14 @@ DS_STRUCT(ds_routing_args,
     float *shares;
     int64_t dtype, rows, experts, top_k, renormalize;
 );
+/* `bits` is 0 for plain weights, which have no scales. */
 DS_STRUCT(ds_experts_args,
     const char *x, *gate_up, *down;
+    const uint16_t *gate_up_scales, *down_scales;
     const int32_t *chosen;
     const float *shares;
     char *out;
-    int64_t dtype, may_pair, is_gelu, rows, top_k, experts, hidden_size, inner_size;
+    int64_t dtype, bits, may_pair, may_dot, is_gelu, rows, top_k, experts, hidden_size, inner_size;
 );
 
 static void route_row(const ds_routing_args *a, int64_t row) {
@@ -85,20 +88,34 @@ static void store_totals(const void *context, int64_t row, int64_t end) {
                 store(m->a.out, m->a.dtype, start + at, count, load(m->totals, DS_F32, start + at, count)));
 }
 
+/* `call` has the first expert's weight. */
+static void project(const mixture *m, ds_linear_args call, const uint16_t *scales, int64_t expert,
+                    int64_t threads) {
+    if (!m->a.bits) {
+        call.weight += expert * call.outputs * call.inputs * ds_element_size(call.dtype);
+        DS_IN_VARIANT(product)(&call, m->product_scratch, threads);
+        return;
+    }
+    const int64_t skipped = expert * scales_in(call.outputs, call.inputs);
+    const uint8_t *codes = (const uint8_t *)call.weight + skipped * GROUP * m->a.bits / 8;
+    ds_quantized_args quantized = {call.x, codes, scales + skipped, call.out, call.dtype, call.out_dtype,
+                                   m->a.bits, m->a.may_dot, call.rows, call.outputs, call.inputs};
+    DS_IN_VARIANT(quantized_product)(&quantized, m->product_scratch, threads);
+}
+
 static void run_expert(const mixture *m, int64_t expert, int64_t rows, int64_t threads) {
     const ds_experts_args *a = &m->a;
     const int64_t inner_bytes = a->inner_size * ds_element_size(a->dtype);
-    const int64_t offset = expert * a->hidden_size * inner_bytes;
     ds_each_row(gather, m, rows, a->hidden_size, threads);
-    ds_linear_args widen = {m->gathered, a->gate_up + 2 * offset, m->gate_up, a->dtype, a->dtype,
+    ds_linear_args widen = {m->gathered, a->gate_up, m->gate_up, a->dtype, a->dtype,
                             a->may_pair, rows, 2 * a->inner_size, a->hidden_size};
-    DS_IN_VARIANT(product)(&widen, m->product_scratch, threads);
+    project(m, widen, a->gate_up_scales, expert, threads);
     ds_gated_args gate = {m->gate_up, m->gate_up + inner_bytes, NULL, NULL, m->activated,
                           a->dtype, a->is_gelu, rows, a->inner_size, 2 * a->inner_size};
     DS_IN_VARIANT(gated_activation)(&gate, threads);
-    ds_linear_args narrow = {m->activated, a->down + offset, (char *)m->results, a->dtype, DS_F32,
+    ds_linear_args narrow = {m->activated, a->down, (char *)m->results, a->dtype, DS_F32,
                              a->may_pair, rows, a->hidden_size, a->inner_size};
-    DS_IN_VARIANT(product)(&narrow, m->product_scratch, threads);
+    project(m, narrow, a->down_scales, expert, threads);
     scatter(m, rows);
 }
 
@@ -125,11 +142,12 @@ static void mix(mixture m, int64_t threads) {
 DS_ENTRY(gated_experts, ds_experts_args) {
     const int64_t rows = ds_min(ROWS, args->rows), most = ds_min(TOKENS, rows * args->top_k);
     const int64_t size = ds_element_size(args->dtype), hidden_size = args->hidden_size;
+    const int64_t widest = ds_max(hidden_size, args->inner_size);
     const int64_t bytes[] = {
         rows * args->top_k * sizeof(int64_t), most * hidden_size * size,
         most * 2 * args->inner_size * size,   most * args->inner_size * size,
         most * hidden_size * sizeof(float),   rows * hidden_size * sizeof(float),
-        product_scratch_bytes(most, ds_max(hidden_size, args->inner_size)),
+        args->bits ? quantized_scratch_bytes(most, widest) : product_scratch_bytes(most, widest),
     };
     int64_t at[8] = {0};
     for (int k = 0; k < 7; k++) at[k + 1] = at[k] + ds_round_up(bytes[k], 64);

@@ -10,7 +10,7 @@ from pathlib import Path
 from ds_accel import ConfigurationError, DeviceError, Probe
 from ds_cpu_plugin import VARIANTS
 
-ABI = 9
+ABI = 10
 VARIANT_VARIABLE = "DS_CPU_ISA"
 
 PATH = Path(__file__).with_name("libds_cpu.so")
@@ -52,9 +52,10 @@ def probe_device() -> Probe:
 
 
 def probe_variant(variant: str) -> Probe:
+    """It may name an extension too, as "avx512-vnni" does."""
     forced = forced_variant()
-    if forced not in (None, variant):
+    if forced not in (None, variant.partition("-")[0]):
         return Probe.absent(f"{VARIANT_VARIABLE}={forced} is set")
-    if variant not in runnable_variants():
+    if not library().ds_can_run(variant.encode()):
         return Probe.absent(f"this processor lacks {variant}")
     return Probe.ready("native")

@@ -58,7 +58,7 @@ class Native:
     """One variant's entry points. `native.name(field=value, ...)` packs a call, and returns it."""
 
     def __init__(self, variant: str) -> None:
-        self.variant = variant
+        self.variant, _, self.extension = variant.partition("-")
 
     def __getattr__(self, name: str) -> Callable[..., Bound]:
         if name.startswith("_"):

@@ -26,6 +26,15 @@ _KERNELS = {
     "grouped_attention": ["rotate_and_cache", "grouped_attention"],
     "gated_mlp": ["gated_activation", "top_k_routing", "gated_experts"],
 }
+# The best variant, with its extension for dot products of bytes
+_DOT_VARIANTS = {"x86_64": ("avx512-vnni",), "aarch64": ("neon-dot",)}.get(platform.machine(), ())
+# The ops of ds_cpu._kernels.quantized, with their formats and variants
+_QUANTIZED_KERNELS = {
+    "quantize": (("int8", "int4"), VARIANTS),
+    "embedding": (("int8",), VARIANTS),
+    "linear": (("int8", "int4"), VARIANTS + _DOT_VARIANTS),
+    "gated_experts": (("int8", "int4"), VARIANTS + _DOT_VARIANTS),
+}
 
 
 @hookimpl
@@ -43,9 +52,16 @@ def ds_devices() -> list[DeviceOffer]:
 
 @hookimpl
 def ds_ops() -> list[KernelOffer]:
+    plain = [(module, op, None, VARIANTS) for module, ops in _KERNELS.items() for op in ops]
+    quantized = [
+        ("quantized", op, format, variants)
+        for op, (formats, variants) in _QUANTIZED_KERNELS.items()
+        for format in formats
+    ]
     return [
         KernelOffer(
             op=op,
+            format=format,
             name=f"cpu-{variant}",
             device_type="cpu",
             priority=40 + rank,
@@ -53,9 +69,8 @@ def ds_ops() -> list[KernelOffer]:
             accepts=Request.only_common_floats,
             load=partial(_call, "_native", "load", module, op, variant),
         )
-        for module, ops in _KERNELS.items()
-        for op in ops
-        for rank, variant in enumerate(VARIANTS)
+        for module, op, format, variants in (*plain, *quantized)
+        for rank, variant in enumerate(variants)
     ]
 
 

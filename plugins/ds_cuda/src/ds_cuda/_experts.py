@@ -17,7 +17,7 @@ from ds_cuda._kernels.experts import add_shares, multiply_tiles, multiply_vector
 from ds_cuda._launch import DTYPE_CODES, on_device, stored, uses_matrix_units
 
 VECTOR_TILE = {"COLUMNS": 8, "DEPTH": 512}
-_FEW_ROWS = 4  # so few tokens seldom share an expert, and sorting them would save little reading
+FEW_ROWS = 4  # so few tokens seldom share an expert, and sorting them would save little reading
 
 # From the input, the weights and the activation, to one row for each pair of token and expert.
 _Product = Callable[[Tensor, Tensor, str | None], Tensor]
@@ -54,18 +54,32 @@ def gated_experts(
     activation: str,
     out: Tensor,
 ) -> None:
-    (rows, top_k), (experts, hidden_size, _) = chosen.shape, down.shape
     with on_device(x.device):
-        if rows <= _FEW_ROWS:
+        if len(x) <= FEW_ROWS:
             multiply = _by_vectors(chosen)
         else:
-            multiply = _by_tiles(chosen, experts, product_tile(uses_matrix_units(x)))
+            multiply = _by_tiles(chosen, len(down), product_tile(uses_matrix_units(x)))
         results = multiply(multiply(x, gate_up, activation), down, None)
-        add_shares[rows, triton.cdiv(hidden_size, BLOCK)](
-            *(stored(results), chosen, shares, stored(out), experts, top_k, hidden_size),
-            DTYPE=DTYPE_CODES[x.dtype],
-            BLOCK=BLOCK,
-        )
+        add_up(results, chosen, shares, len(down), out)
+
+
+def add_up(results: Tensor, chosen: Tensor, shares: Tensor, experts: int, out: Tensor) -> None:
+    (rows, top_k), hidden_size = chosen.shape, out.shape[1]
+    add_shares[rows, triton.cdiv(hidden_size, BLOCK)](
+        *(stored(results), chosen, shares, stored(out), experts, top_k, hidden_size),
+        DTYPE=DTYPE_CODES[out.dtype],
+        BLOCK=BLOCK,
+    )
+
+
+def sorted_pairs(chosen: Tensor, experts: int, rows: int) -> tuple[Tensor, Tensor]:
+    """Tiles of up to `rows` pairs, and the expert of each tile."""
+    order = chosen.new_empty((chosen.numel() // rows + experts, rows), dtype=torch.int32)
+    owners = order.new_empty(len(order))
+    routing.sort_pairs[(experts,)](
+        chosen, order, owners, chosen.numel(), experts, ROWS=rows, BLOCK=BLOCK
+    )
+    return order, owners
 
 
 def _by_vectors(chosen: Tensor) -> _Product:
@@ -87,13 +101,8 @@ def _by_vectors(chosen: Tensor) -> _Product:
 
 def _by_tiles(chosen: Tensor, experts: int, tile: dict[str, int]) -> _Product:
     """Sorts the pairs once, for both products."""
-    pairs = chosen.numel()
-    tiles = pairs // tile["ROWS"] + experts
-    order = chosen.new_empty((tiles, tile["ROWS"]), dtype=torch.int32)
-    owners = order.new_empty(tiles)
-    routing.sort_pairs[(experts,)](
-        chosen, order, owners, pairs, experts, ROWS=tile["ROWS"], BLOCK=BLOCK
-    )
+    order, owners = sorted_pairs(chosen, experts, tile["ROWS"])
+    pairs, tiles = chosen.numel(), len(owners)
 
     def multiply(x: Tensor, weights: Tensor, activation: str | None) -> Tensor:
         out = _empty_product(pairs, weights, activation)

@@ -24,6 +24,11 @@ _KERNELS = {
     "top_k_routing": "ds_cuda._experts:top_k_routing",
     "gated_experts": "ds_cuda._experts:gated_experts",
 }
+_QUANTIZED_KERNELS = {
+    (op, format): f"ds_cuda._quantized:{op}"
+    for op in ("linear", "gated_experts")
+    for format in ("int8", "int4")
+}
 _DRIVER_FILE = "/dev/nvidiactl"
 
 
@@ -35,16 +40,18 @@ def ds_devices() -> list[DeviceOffer]:
 
 @hookimpl
 def ds_ops() -> list[KernelOffer]:
+    plain: dict[tuple[str, str | None], str] = {(op, None): load for op, load in _KERNELS.items()}
     return [
         KernelOffer(
             op=op,
+            format=format,
             name="cuda-triton",
             device_type="cuda",
             probe=_probe_triton,
             accepts=_accepts,
             load=load,
         )
-        for op, load in _KERNELS.items()
+        for (op, format), load in (*plain.items(), *_QUANTIZED_KERNELS.items())
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_accel
-from ds_infer import _internals, _parallel, _positions, _reading
+from ds_infer import _internals, _parallel, _positions, _quantizing, _reading
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
+from ds_infer._quantized import QuantizedLinear
 from ds_infer._share import Share
 from ds_infer._stock import DTYPES, check_parameters
 
@@ -25,19 +27,37 @@ def accelerate(
     dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
     capture_graph: bool = False,
+    quantize: str | None = None,
 ) -> _Model:
     """Run a transformers decoder, such as a Llama, on the selected accelerator's fused kernels.
 
     The model is moved there, put in evaluation mode and changed in place, and is also returned.
     With `tensor_parallel`, the ranks of `group` each keep a part of its heads and MLPs, and must
     all make the same calls. With `capture_graph`, a decoding step is captured once and replayed.
+    With `quantize`, which is "int8" or "int4", its matrices are replaced by ones of that size.
     Whatever is not supported raises, and leaves the model as it was.
     """
+    accelerate_in_place(model, tensor_parallel, dtype, group, capture_graph, quantize)
+    return model
+
+
+def accelerate_in_place(
+    model: Any,
+    tensor_parallel: bool,
+    dtype: torch.dtype | None = None,
+    group: dist.ProcessGroup | None = None,
+    capture_graph: bool = False,
+    quantize: str | None = None,
+    load: Callable[[nn.Module], None] | None = None,
+) -> None:
+    """`load` gives a module its weights, just before they are sharded and quantized."""
     family = family_of(model)
     base: Any = model.base_model
     for name, flag in {"tensor_parallel": tensor_parallel, "capture_graph": capture_graph}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
+    if not isinstance(dtype, torch.dtype | None):
+        raise ValueError(f"dtype must be a torch dtype such as torch.bfloat16, not {dtype!r}")
     if group is not None and not tensor_parallel:
         raise ValueError("group= is for tensor_parallel=True")
     if "forward" in vars(base):
@@ -59,24 +79,40 @@ def accelerate(
         )
     if capture_graph and tensor_parallel:
         raise ValueError("capture_graph is not supported with tensor_parallel")
+    if quantize is not None:
+        _quantizing.check(model, quantize)
+    if quantize is not None and load is None:
+        _quantizing.check_weights(model.named_parameters())
     share = Share.whole(base.config)
     if tensor_parallel:
         _internals.check_generate(model)
-        share = _parallel.plan(model, family, dtype, group)
+        share = _parallel.plan(model, family, f"{dtype} with quantize={quantize}", group)
 
+    load, device = load or (lambda module: None), accelerator.device()
+    if quantize is not None:
+        _quantizing.quantize_embedding_and_head(model, device, load)
+    for layer in getattr(base, family.layers):
+        load(layer)
+        if share.size > 1:
+            _parallel.shard(layer, base.config, family, share)
+        if quantize is not None:
+            _quantizing.quantize_layer(layer, base.config, family, share, quantize, device)
+    load(model)
+    if quantize is not None:
+        _quantizing.finish(model)
     if share.size > 1:
-        _parallel.shard(base, family, share)
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(_parallel.check_state_dict)
         if hasattr(model, "generate"):
             vars(model)[_internals.STOPPING_CRITERIA] = _parallel.CriteriaInStep(model, share)
     _positions.restore_frequencies(base)
     vars(base)["forward"] = FusedForward(base, share, capture_graph)
     vars(base)[_internals.APPLY] = ForgetsWeights(base)
-    model.to(accelerator.device(), dtype).eval()
+    model.to(device, dtype).eval()
     base.forward.prepare()
     for module in (model, base):
         vars(module)["train"] = EvalOnly(module)
-    head = getattr(model, "lm_head", None)
-    if type(head) is nn.Linear and "forward" not in vars(head):
+    head: Any = getattr(model, "lm_head", None)
+    if type(head) in (nn.Linear, QuantizedLinear) and "forward" not in vars(head):
         vars(head)["forward"] = FusedHead(head, share)
-    return model

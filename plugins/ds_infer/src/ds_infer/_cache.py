@@ -143,7 +143,8 @@ def adopt(cache: Any, decoder: Decoder, batch: int) -> list[PreallocatedCacheLay
         if length != layer.lengths[1] or held < (min(past, window - 1) if window else past):
             raise ValueError(
                 f"a layer of the cache keeps only {held} of {past} tokens, and the model sees "
-                "more; is the cache's sliding_window the model's?"
+                "more; the config that the cache was made from has a sliding_window or an "
+                "attention_chunk_size that the model does not use"
             )
         for buffer in layer.buffers if length else ():
             shape = buffer.shape

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ds_infer._ops.formats import PANEL_ROWS
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -19,13 +21,30 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Quantized:
+    """A matrix, or one for each expert, as the ops of its format take it."""
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    outputs: int
+    inputs: int
+
+    def __getitem__(self, rows: slice) -> Quantized:
+        """The first of the rows must start a panel."""
+        panels = slice(rows.start // PANEL_ROWS, -(-rows.stop // PANEL_ROWS))
+        stored = self.codes[panels], self.scales[panels]
+        return Quantized(self.format, *stored, rows.stop - rows.start, self.inputs)
+
+
+@dataclass(frozen=True)
 class Linear:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor | Quantized  # [outputs, inputs]
     bias: Tensor | None
 
-    def split(self, sizes: list[int]) -> list[Linear]:
-        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
-        return list(map(Linear, self.weight.split(sizes), biases))
+    @property
+    def outputs(self) -> int:
+        return self.weight.outputs if isinstance(self.weight, Quantized) else len(self.weight)
 
 
 @dataclass(frozen=True)
@@ -52,9 +71,9 @@ class Mixture:
     router: Linear
     top_k: int
     renormalize: bool
-    gate_up: Tensor  # [experts, 2 * inner_size, hidden_size]
+    gate_up: Tensor | Quantized  # [experts, 2 * inner_size, hidden_size]
     activation: str
-    down: Tensor  # [experts, hidden_size, inner_size]
+    down: Tensor | Quantized  # [experts, hidden_size, inner_size]
 
 
 @dataclass(frozen=True)

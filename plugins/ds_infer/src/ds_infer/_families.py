@@ -136,6 +136,8 @@ def family_of(model: Any) -> Family:
             f"{type(model).__name__} has an adapter, which fused kernels would skip; "
             "merge it first: accelerate(model.merge_and_unload())"
         )
+    if type(model).__name__ == "OptimizedModule":
+        raise TypeError("the model is compiled; call accelerate() first, and then torch.compile()")
     base: Any = model.base_model if isinstance(model, PreTrainedModel) else None
     family = None if base is None else FAMILIES.get(base.config.model_type)
     if family is None or type(base) is not getattr(transformers, family.base):

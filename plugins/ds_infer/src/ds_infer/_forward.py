@@ -17,8 +17,11 @@ from transformers.modeling_outputs import (
 
 from ds_accel import DsAccelError, ops
 from ds_infer import _cache, _inputs, _internals, _positions, _reading
+from ds_infer._decoder import Linear, Quantized
 from ds_infer._families import Family, family_of
 from ds_infer._method import Method
+from ds_infer._ops.formats import PANEL_ROWS
+from ds_infer._quantized import QuantizedLinear, product
 from ds_infer._runner import Runner
 from ds_infer._share import Share
 
@@ -120,24 +123,34 @@ def _output_class(family: Family) -> Any:
 class FusedHead(Method):
     """The language-model head. Every rank has all of it, as it is tied to the embedding."""
 
-    def __init__(self, head: nn.Linear, share: Share) -> None:
+    def __init__(self, head: nn.Module, share: Share) -> None:
         super().__init__(head)
         self._share = share
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, hidden: Tensor) -> Tensor:
-        weight, bias, share = self.module.weight, self.module.bias, self._share
+        head, share = self.module, self._share
+        is_quantized = isinstance(head, QuantizedLinear)
+        weight, bias = head.matrices("weight")[0] if is_quantized else head.weight, head.bias
+        words = Linear(weight, bias).outputs
         with torch.no_grad():
             if share.size == 1 or hidden.shape[:-1].numel() > _FEW_ROWS:
-                logits = ops.linear(hidden, weight)
+                logits = _logits(hidden, weight)
             else:  # bound by reading the weight, so each rank reads a part
-                words = share.part(len(weight))
-                logits = hidden.new_zeros(*hidden.shape[:-1], len(weight))
-                logits[..., words] = ops.linear(hidden, weight[words])
+                panels = share.part(-(-words // PANEL_ROWS))
+                own = slice(panels.start * PANEL_ROWS, min(panels.stop * PANEL_ROWS, words))
+                logits = hidden.new_zeros(*hidden.shape[:-1], words)
+                logits[..., own] = _logits(hidden, weight[own])
                 share.join(logits)
             if bias is not None:
                 logits += bias
-        return _without_backward(logits, [hidden, weight, bias])
+        return _without_backward(logits, [hidden, None if is_quantized else weight, bias])
+
+
+def _logits(hidden: Tensor, weight: Tensor | Quantized) -> Tensor:
+    multiply: Any = product if isinstance(weight, Quantized) else ops.linear
+    logits: Tensor = multiply(hidden, weight)
+    return logits
 
 
 class EvalOnly(Method):

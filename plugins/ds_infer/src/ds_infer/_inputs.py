@@ -84,4 +84,7 @@ def position_ids(given: Tensor | None, embedded: Tensor, past: int) -> Tensor:
 def refuse_packing(position_ids: Tensor) -> None:
     """Without a mask or a cache, transformers takes a break in the positions for a new sequence."""
     if (position_ids.diff() != 1).any():
-        raise ValueError("packed sequences are not supported; pad them into a batch")
+        raise ValueError(
+            "position_ids with a gap stand for packed sequences, which are not supported; "
+            "pad them into a batch, or give an attention_mask if they are one sequence"
+        )

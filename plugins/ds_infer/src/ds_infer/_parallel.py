@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +23,8 @@ from ds_infer._share import (
 )  # release 0.1.0 pickled Share under this module
 
 
-def plan(model: Any, family: Family, dtype: torch.dtype, group: dist.ProcessGroup | None) -> Share:
-    """This rank's share, once all ranks are known to hold the same model."""
+def plan(model: Any, family: Family, options: str, group: dist.ProcessGroup | None) -> Share:
+    """This rank's share, once all ranks are known to have the same model and options."""
     distributed.ensure_process_group()
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
@@ -32,7 +32,7 @@ def plan(model: Any, family: Family, dtype: torch.dtype, group: dist.ProcessGrou
     config, blocks = model.base_model.config, getattr(model.base_model, family.layers)
     heads, kv_heads, _ = shape = head_shape(config)
     try:
-        distributed.require_agreement([f"heads {shape}", str(dtype), *_fingerprint(model)], group)
+        distributed.require_agreement([f"heads {shape}", options, *_fingerprint(model)], group)
     except ValueError as error:
         advice = "the ranks hold different models; load, or seed, the same one on each"
         raise ValueError(f"{advice} ({error})") from None
@@ -55,26 +55,25 @@ def _fingerprint(model: nn.Module) -> list[str]:
     ]
 
 
-def shard(base: Any, family: Family, share: Share) -> None:
+def shard(layer: Any, config: Any, family: Family, share: Share) -> None:
     """Replaces each tensor with a copy of its part, so that the rest is freed."""
-    heads, kv_heads, head_dim = head_shape(base.config)
+    heads, kv_heads, head_dim = head_shape(config)
     own, own_kv = share.own_heads(heads, kv_heads)
     query, key = _mask(heads, own, head_dim), _mask(kv_heads, own_kv, head_dim)
     qkv = [_mask(heads, own, 3 * head_dim)] if family.interleaved else [query, key, key]
-    for layer in getattr(base, family.layers):
-        attention, mlp = getattr(layer, family.attention), layer.mlp
-        _keep_outputs(attention, family.qkv, qkv)
-        _keep_inputs(getattr(attention, family.o_proj), query)
-        if family.expert_size is not None and hasattr(mlp, "experts"):
-            inner_size, experts = family.expert_size(base.config), mlp.experts
-            inner = _mask(inner_size, share.part(inner_size))
-            experts.gate_up_proj.data = _kept(experts.gate_up_proj.data, 1, inner.repeat(2))
-            experts.down_proj.data = _kept(experts.down_proj.data, 2, inner)
-        else:
-            inner_size = family.inner_size(base.config)
-            inner = _mask(inner_size, share.part(inner_size))
-            _keep_outputs(mlp, family.up, [inner] * (1 + family.gated))
-            _keep_inputs(getattr(mlp, family.down), inner)
+    attention, mlp = getattr(layer, family.attention), layer.mlp
+    _keep_outputs(attention, family.qkv, qkv)
+    _keep_inputs(getattr(attention, family.o_proj), query)
+    if family.expert_size is not None and hasattr(mlp, "experts"):
+        inner_size, experts = family.expert_size(config), mlp.experts
+        inner = _mask(inner_size, share.part(inner_size))
+        experts.gate_up_proj.data = _kept(experts.gate_up_proj.data, 1, inner.repeat(2))
+        experts.down_proj.data = _kept(experts.down_proj.data, 2, inner)
+    else:
+        inner_size = family.inner_size(config)
+        inner = _mask(inner_size, share.part(inner_size))
+        _keep_outputs(mlp, family.up, [inner] * (1 + family.gated))
+        _keep_inputs(getattr(mlp, family.down), inner)
 
 
 def _mask(count: int, own: slice, each: int = 1) -> Tensor:
@@ -133,3 +132,12 @@ class _SharedCriteria(StoppingCriteriaList):
 
 def refuse_saving(*arguments: object, **options: object) -> None:
     raise DsAccelError("this rank holds only a part of the model; save it before accelerate()")
+
+
+def check_state_dict(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """A hook. torch would load the tensors that are not sharded, and only then complain."""
+    for name, param in module.named_parameters(prefix[:-1]):
+        if name in state and state[name].shape != param.shape:
+            raise DsAccelError(
+                f"this rank holds only a part of {name}; load whole weights before accelerate()"
+            )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_infer import _stock
-from ds_infer._decoder import Attention, Block, Decoder, Linear, Mixture, Mlp, Norm
+from ds_infer._decoder import Attention, Block, Decoder, Linear, Mixture, Mlp, Norm, Quantized
 from ds_infer._families import Family, head_shape
 from ds_infer._ops.attention import MAX_HEAD_DIM
 from ds_infer._ops.experts import MAX_EXPERTS
 from ds_infer._positions import alibi_slopes
+from ds_infer._quantized import Layout, QuantizedExperts, QuantizedLinear, QuantizedModule
 from ds_infer._share import Share, as_rows, set_rows
 from ds_infer._watch import Settings, Watch
 
@@ -163,9 +165,9 @@ class _Reader:
             int(top_k),
             not hasattr(router, "norm_topk_prob")
             or bool(self.settings.read(router, "norm_topk_prob")),
-            self._tensor(experts, "gate_up_proj", count, 2 * inner_size, hidden_size),
+            self._experts(experts, "gate_up_proj", count, 2 * inner_size, hidden_size),
             self._activation(experts),
-            self._tensor(experts, "down_proj", count, hidden_size, inner_size),
+            self._experts(experts, "down_proj", count, hidden_size, inner_size),
         )
 
     def _activation(self, parent: nn.Module) -> str:
@@ -178,21 +180,41 @@ class _Reader:
     def _stacked(self, parent: nn.Module, names: tuple[str, ...], sizes: list[int]) -> list[Linear]:
         """Projections of the hidden state, which are layers of their own or the rows of one."""
         if len(names) == 1:
-            return self._linear(parent, names[0], sum(sizes), self._hidden_size).split(sizes)
+            return self._linears(parent, names[0], sizes, self._hidden_size)
         pairs = zip(names, sizes, strict=True)
         return [self._linear(parent, name, size, self._hidden_size) for name, size in pairs]
 
     def _linear(self, parent: nn.Module, name: str, outputs: int, inputs: int) -> Linear:
-        module = self._child(parent, name)
-        if type(module) is not self._family.linear or module.weight is None:
+        return self._linears(parent, name, [outputs], inputs)[0]
+
+    def _linears(self, parent: nn.Module, name: str, sizes: list[int], inputs: int) -> list[Linear]:
+        module, outputs = self._child(parent, name), sum(sizes)
+        weights: Sequence[Tensor | Quantized]
+        if type(module) is QuantizedLinear:
+            weights = self._quantized(module, "weight", Layout(tuple(sizes), inputs))
+        elif type(module) is not self._family.linear or module.weight is None:
             raise self._skipped(module)
-        if (found := tuple(as_rows(module).shape)) != (outputs, inputs):
+        elif (found := tuple(as_rows(module).shape)) != (outputs, inputs):
             raise ValueError(f"{self.names[module]} has shape {found}, not {(outputs, inputs)}")
-        if self._lays_out:
-            set_rows(module, as_rows(module).contiguous())
+        else:
+            if self._lays_out:
+                set_rows(module, as_rows(module).contiguous())
+            weights = as_rows(module).split(sizes)
         # The ops that go with a layer norm always add a bias.
-        has_bias = module.bias is not None or self._family.norm == "layer"
-        return Linear(as_rows(module), self._tensor(module, "bias", outputs) if has_bias else None)
+        if module.bias is None and self._family.norm != "layer":
+            return [Linear(weight, None) for weight in weights]
+        return list(map(Linear, weights, self._tensor(module, "bias", outputs).split(sizes)))
+
+    def _experts(self, module: nn.Module, name: str, *shape: int) -> Tensor | Quantized:
+        if not isinstance(module, QuantizedExperts):
+            return self._tensor(module, name, *shape)
+        experts, outputs, inputs = shape
+        return self._quantized(module, name, Layout((outputs,), inputs, (experts,)))[0]
+
+    def _quantized(self, module: QuantizedModule, name: str, layout: Layout) -> list[Quantized]:
+        if (found := module.layouts[name]) != layout:
+            raise ValueError(f"{self.names[module]}.{name} has {found}, not {layout}")
+        return module.matrices(name)
 
     def _optional_norm(self, parent: nn.Module, name: str | None) -> Norm | None:
         return None if name is None else self._norm(parent, name)

@@ -104,8 +104,8 @@ class Runner:
         return kept if has_stayed else _BoundStep(kept.step, slots)
 
     def _check_capturable(self) -> None:
-        for op in _READ_ON_THE_HOST:
-            if self._kernels.names.get(op) == "reference":
+        for op, kernel in self._kernels.names.items():
+            if op.startswith(_READ_ON_THE_HOST) and kernel == "reference":
                 raise ValueError(f"capture_graph needs a kernel for {op}; it runs on the reference")
 
     def _without_autocast(self) -> contextlib.AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_infer._cache import Slots
-from ds_infer._decoder import Attention, Decoder, Linear, Mixture, Mlp, Norm
+from ds_infer._decoder import Attention, Decoder, Linear, Mixture, Mlp, Norm, Quantized
 from ds_infer._kernels import Call, Kernels
 from ds_infer._share import Share
 
@@ -94,9 +94,9 @@ class Step:
 
     def _attention(self, attention: Attention, slots: Slots) -> Iterator[Call]:
         decoder, projs = self._decoder, attention.qkv_projs
-        outputs = [self._by_row(name, len(p.weight)) for name, p in zip("qkv", projs, strict=False)]
+        outputs = [self._by_row(name, p.outputs) for name, p in zip("qkv", projs, strict=False)]
         for proj, output in zip(projs, outputs, strict=True):
-            yield self._project(proj, output)
+            yield self._multiply(self.normed, proj, output)
         parts = 3 // len(projs)
         by_head = -1, parts * decoder.head_dim
         qkv = [output.view(*self._leading, *by_head) for output in outputs] * parts
@@ -121,39 +121,44 @@ class Step:
             *(query, slots.keys, slots.values, self.positions, self.past, attention.scale),
             *(slots.dropped, attention.window, decoder.alibi_slopes, mixed.view(shape)),
         )
-        yield self._bind("linear", mixed, attention.o_proj.weight, self._change)
+        yield self._multiply(mixed, attention.o_proj, self._change)
 
     def _mlp(self, mlp: Mlp) -> Iterator[Call]:
-        inner_size = len(mlp.up_proj.weight)
+        inner_size = mlp.up_proj.outputs
         activated = self._by_row("activated", inner_size)
         if mlp.gate_proj is None:
-            yield self._project(mlp.up_proj, activated)
+            yield self._multiply(self.normed, mlp.up_proj, activated)
             yield self._bind("bias_gelu", activated, mlp.up_proj.bias)
         else:
             gate, up = self._by_row("gate", inner_size), self._by_row("up", inner_size)
-            yield self._project(mlp.gate_proj, gate)
-            yield self._project(mlp.up_proj, up)
+            yield self._multiply(self.normed, mlp.gate_proj, gate)
+            yield self._multiply(self.normed, mlp.up_proj, up)
             biases = mlp.gate_proj.bias, mlp.up_proj.bias
             yield self._bind("gated_activation", gate, up, mlp.activation, *biases, activated)
-        yield self._bind("linear", activated, mlp.down_proj.weight, self._change)
+        yield self._multiply(activated, mlp.down_proj, self._change)
 
     def _mixture(self, mixture: Mixture) -> Iterator[Call]:
-        logits = self._by_row("logits", len(mixture.router.weight))
+        logits = self._by_row("logits", mixture.router.outputs)
         chosen = self._by_row("chosen", mixture.top_k, torch.int32)
         shares = self._by_row("shares", mixture.top_k, torch.float32)
-        yield self._project(mixture.router, logits)
+        yield self._multiply(self.normed, mixture.router, logits)
         yield self._bind(
             "top_k_routing", logits, mixture.top_k, mixture.renormalize, chosen, shares
         )
-        yield self._bind(
-            "gated_experts",
-            *(self.normed, mixture.gate_up, mixture.down, chosen, shares),
-            *(mixture.activation, self._change),
-        )
+        gate_up, down = mixture.gate_up, mixture.down
+        rest = chosen, shares, mixture.activation, self._change
+        if isinstance(gate_up, Quantized) and isinstance(down, Quantized):
+            weights = gate_up.codes, gate_up.scales, down.codes, down.scales, down.inputs
+            yield self._bind(f"gated_experts[{down.format}]", self.normed, *weights, *rest)
+        else:
+            yield self._bind("gated_experts", self.normed, gate_up, down, *rest)
 
-    def _project(self, layer: Linear, out: Tensor) -> Call:
+    def _multiply(self, x: Tensor, layer: Linear, out: Tensor) -> Call:
         """The op that follows adds the bias."""
-        return self._bind("linear", self.normed, layer.weight, out)
+        weight = layer.weight
+        if isinstance(weight, Quantized):
+            return self._bind(f"linear[{weight.format}]", x, weight.codes, weight.scales, out)
+        return self._bind("linear", x, weight, out)
 
     def _join(self) -> Iterator[Call]:
         if self._share.size > 1:

@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 
 from ds_infer import _internals
 from ds_infer._families import HOW_TO_MERGE, Family
+from ds_infer._quantized import QuantizedExperts, QuantizedLinear, QuantizedModule
 from ds_infer._watch import Settings
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -64,10 +65,20 @@ def activation_of(module: nn.Module) -> str | None:
 def check_module(name: str, module: nn.Module, family: Family, home: str) -> None:
     """`home` is the Python module in which transformers defines the model."""
     kind = type(module)
-    known = (family.linear, nn.LayerNorm, nn.Dropout, nn.ModuleList, *_ACTIVATION_CLASSES)
+    known: tuple[type, ...] = (
+        family.linear,
+        nn.LayerNorm,
+        nn.Dropout,
+        nn.ModuleList,
+        *_ACTIVATION_CLASSES,
+    )
+    known += (QuantizedLinear, QuantizedExperts)
     if kind not in known and kind.__module__ != home:
-        advice = HOW_TO_MERGE if kind.__module__.startswith("peft.") else "merge any adapter"
-        raise TypeError(f"{name} is a {kind.__name__}, which fused kernels would skip; {advice}")
+        skipped = f"{kind.__name__}, which fused kernels would skip"
+        if kind.__module__.startswith("peft."):
+            raise TypeError(f"{name} is peft's {skipped}; {HOW_TO_MERGE}")
+        advice = "" if kind.__module__.startswith("torch.") else "; if it is an adapter, merge it"
+        raise TypeError(f"{name} is a {skipped}{advice}")
     if not _is_stock(kind.forward):
         raise ValueError(f"{kind.__name__}.forward is replaced, which fused kernels would skip")
     hooks = _internals.tables(module, _internals.HOOK_TABLES)
@@ -83,13 +94,22 @@ def check_global_hooks() -> None:
 
 
 def check_parameters(model: Any) -> None:
-    first = model.get_input_embeddings().weight
+    integers = {
+        f"{path}.{name}": dtype
+        for path, module in model.named_modules()
+        if isinstance(module, QuantizedModule)
+        for name, (_, dtype) in module.stored().items()
+    }
+    embedding = model.get_input_embeddings()
+    first = embedding.like if isinstance(embedding, QuantizedModule) else embedding.weight
     for name, param in model.named_parameters():
         if type(param) is not nn.Parameter or param.is_meta or not _has_storage(param):
             raise ValueError(f"{name} is sharded, quantized or not loaded")
-        if param.dtype not in DTYPES:
+        if name in integers and param.dtype != integers[name]:
+            raise TypeError(f"{name} is {param.dtype}, not {integers[name]}")
+        if name not in integers and param.dtype not in DTYPES:
             raise TypeError(f"{name} is {param.dtype}, not float32, bfloat16 or float16")
-        if (param.dtype, param.device) != (first.dtype, first.device):
+        if (param.dtype, param.device) != (integers.get(name, first.dtype), first.device):
             raise ValueError(
                 f"{name} is {param.dtype} on {param.device}, "
                 f"but the embedding is {first.dtype} on {first.device}"
@@ -106,4 +126,4 @@ def _is_stock(function: object) -> bool:
     transformers wraps its attention with Hugging Face's `kernels`, where that is installed.
     """
     written_in = function.__globals__["__name__"] if inspect.isfunction(function) else ""
-    return written_in.startswith(("transformers.", "torch.nn.", "kernels."))
+    return written_in.startswith(("transformers.", "torch.nn.", "kernels.", "ds_infer._quantized"))

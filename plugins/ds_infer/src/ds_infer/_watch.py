@@ -49,6 +49,8 @@ class Watch:
             self._tables += filter(None, _internals.tables(module, _internals.MEMBER_TABLES))
         self._members = self._members_now()
         self._params = [p for module in self._modules for p in module.parameters(recurse=False)]
+        # Quantized tensors have only one valid shape and layout, so their addresses are enough.
+        self._floats = [param for param in self._params if param.is_floating_point()]
         self._transposed = [param for param in self._params if not param.is_contiguous()]
         self._seen = self._state()
 
@@ -71,8 +73,8 @@ class Watch:
             list(map(type, self._modules)),
             [kind.forward for kind in self._classes],
             list(map(Tensor.data_ptr, self._params)),
-            list(map(Tensor.numel, self._params)),
-            list(map(_dtype, self._params)),
-            list(map(Tensor.is_contiguous, self._params)),
+            list(map(Tensor.numel, self._floats)),
+            list(map(_dtype, self._floats)),
+            list(map(Tensor.is_contiguous, self._floats)),
             list(map(Tensor.stride, self._transposed)),
         ]

@@ -52,7 +52,8 @@ def generate(options: argparse.Namespace) -> None:
     # The flags decide how to decode; of the checkpoint's own settings, only its end tokens stay.
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or ())
-    if options.chat and tokenizer.eos_token_id is not None:  # a template ends each turn with it
+    # A chat template ends each turn with the tokenizer's own.
+    if (options.chat or not ends) and tokenizer.eos_token_id is not None:
         ends.append(tokenizer.eos_token_id)
     model.generation_config = transformers.GenerationConfig(eos_token_id=ends or None)  # type: ignore[no-untyped-call]
     tokens = model.generate(
@@ -74,11 +75,13 @@ def generate(options: argparse.Namespace) -> None:
         "device": accelerator.name,
         "kernel": ops.selected_kernel("grouped_attention", model.device, model.dtype),
         "dtype": next(name for name, dtype in DTYPES.items() if dtype == model.dtype),
+        "quantize": options.quantize,
         "ranks": ranks,
     }
     if is_first and options.json:
         print(json.dumps(report, indent=2))
     elif is_first:
         speed = f", then {report['tokens_per_second']:.1f} tokens per second" if later else ""
-        setup = f"{report['kernel']}, {report['dtype']}, {ranks} rank{'s' * (ranks > 1)}"
+        weights = f" with {options.quantize} weights" if options.quantize else ""
+        setup = f"{report['kernel']}, {report['dtype']}{weights}, {ranks} rank{'s' * (ranks > 1)}"
         print(f"{(first - start) * 1e3:.0f} ms to first token{speed} ({setup})", file=sys.stderr)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,8 +13,10 @@ from torch import Tensor
 from transformers.utils.hub import has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
-import ds_infer
 from ds_accel import DsAccelError
+from ds_infer._accelerate import accelerate_in_place
+from ds_infer._cli.adapters import Adapter
+from ds_infer._cli.weights import unloaded_model, whole_model
 from ds_infer._families import FAMILIES
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,26 +31,25 @@ def load(options: argparse.Namespace, ranks: int) -> tuple[Any, Tensor, Any]:
     name = os.path.expanduser(options.model)
     try:
         _check_folder(name, "there is no such folder")
-        base_name = _base_of_adapter(name) if find_adapter_config_file(name) else name
+        adapter = Adapter(name) if find_adapter_config_file(name) else None
+        base_name = adapter.base_name if adapter else name
+        _check_folder(base_name, f"it is an adapter for {base_name}, and there is no such folder")
         config = transformers.AutoConfig.from_pretrained(base_name, trust_remote_code=False)
-        if config.model_type not in FAMILIES:
-            supported = ", ".join(FAMILIES)
-            raise ValueError(f"its type is {config.model_type}, and not one of {supported}")
-        has_tokenizer = base_name == name or has_file(name, "tokenizer_config.json")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name if has_tokenizer else base_name, trust_remote_code=False
-        )
+        _check_kind(config)
+        has_tokenizer = adapter is None or has_file(name, "tokenizer_config.json")
+        tokenizer = _tokenizer(name if has_tokenizer else base_name)
         prompt = _encode(tokenizer, options)
-        _check_prompt(prompt, config, options.max_new_tokens)
-        loader: Any = transformers.AutoModelForCausalLM
-        model, found = loader.from_pretrained(
-            base_name, dtype=DTYPES.get(options.dtype, "auto"), output_loading_info=True
-        )
-        if found["missing_keys"]:  # transformers would fill them with random numbers
-            raise ValueError(f"its weights lack {min(found['missing_keys'])}")
-        if base_name != name:
-            model = _merged(model, name)
-        return tokenizer, prompt, ds_infer.accelerate(model, tensor_parallel=ranks > 1)
+        vocab_size = (adapter and adapter.vocab_size) or config.vocab_size
+        _check_prompt(prompt, config, vocab_size, options.max_new_tokens)
+        dtype, load_weights = DTYPES.get(options.dtype), None
+        if adapter:  # it is merged into the float weights
+            model = adapter.merged_into(whole_model(base_name, dtype))
+        elif options.quantize:
+            model, load_weights = unloaded_model(name, config, dtype)
+        else:
+            model = whole_model(name, dtype)
+        accelerate_in_place(model, ranks > 1, quantize=options.quantize, load=load_weights)
+        return tokenizer, prompt, model
     except DsAccelError:
         raise
     except Exception as error:  # hubs, tokenizers and weight files each have their own
@@ -63,24 +62,19 @@ def _check_folder(name: str, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _base_of_adapter(name: str) -> str:
-    if not find_spec("peft"):
-        raise ValueError("it is an adapter, and merging it needs peft: pip install peft")
-    import peft
-
-    base_name = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
-    if not base_name or base_name == name:
-        raise ValueError("its adapter_config.json names no other model as its base")
-    _check_folder(base_name, f"it is an adapter for {base_name}, and there is no such folder")
-    return str(base_name)
+def _check_kind(config: Any) -> None:
+    if config.model_type not in FAMILIES:
+        raise ValueError(f"its type is {config.model_type}, and not one of {', '.join(FAMILIES)}")
+    for kind in config.architectures or ():
+        if kind.endswith(("Classification", "QuestionAnswering")):
+            raise ValueError(f"it is a {kind}, which does not generate text")
 
 
-def _merged(model: Any, adapter: str) -> Any:
-    import peft
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")  # peft would leave them at zero
-        return peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+def _tokenizer(name: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"its tokenizer's files are missing, or do not load ({error})") from None
 
 
 def _encode(tokenizer: Any, options: argparse.Namespace) -> Tensor:
@@ -93,8 +87,8 @@ def _encode(tokenizer: Any, options: argparse.Namespace) -> Tensor:
     return torch.tensor([encoded["input_ids"]])
 
 
-def _check_prompt(prompt: Tensor, config: Any, new_tokens: int) -> None:
-    if not prompt.numel() or int(prompt.max()) >= config.vocab_size:
+def _check_prompt(prompt: Tensor, config: Any, vocab_size: int, new_tokens: int) -> None:
+    if not prompt.numel() or int(prompt.max()) >= vocab_size:
         raise ValueError("its tokenizer is missing, or is not this model's")
     # These scalings are there to take a model past its stated length.
     scaling = (getattr(config, "rope_parameters", None) or {}).get("rope_type")

@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--top-p", type=float, metavar="P", help="sample the likeliest tokens that add up to this")
     add("--seed", type=int, default=0, help="for sampling; default: 0")
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the checkpoint's own")
+    add("--quantize", choices=["int8", "int4"], help="shrink the weights as they load")
     add("--ranks", type=int, help="processes to split the model over; default: one")
     add("--device", help="a name from `ds-accel devices`; default: the best one")
     add("--json", action="store_true", help="print the text, tokens and speed as JSON, at the end")

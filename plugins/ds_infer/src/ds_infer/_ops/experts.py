@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ds_accel.contracts import Input, Op, Output, Scalar
 from ds_infer._ops.rowwise import KNOWN_ACTIVATION, activated
 
 MAX_EXPERTS = 4096  # kernels keep a row of logits on the stack, or in registers
-_FEW_ENOUGH = {
+FEW_ENOUGH = {
     f"experts <= {MAX_EXPERTS}": f"there may be {MAX_EXPERTS} experts at most, not {{experts}}"
 }
 
@@ -48,16 +49,32 @@ def _gated_experts(
     `gate_up` has an expert's gate weights, and then its up weights. The result of each product
     may be rounded to `dtype`. A row that names an expert that does not exist is NaN.
     """
+
+    def project(rows: Tensor, expert: int, is_down: bool) -> Tensor:
+        return rows @ (down if is_down else gate_up)[expert].T
+
+    out.copy_(mixed(x, project, len(down), chosen, shares, activation))
+
+
+def mixed(
+    x: Tensor,
+    project: Callable[[Tensor, int, bool], Tensor],
+    experts: int,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: str,
+) -> Tensor:
+    """`project` takes rows, an expert, and whether to use its down projection."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         rows, places = (chosen == expert).nonzero(as_tuple=True)
-        if 0 <= expert < len(gate_up):
-            gate, up = (x[rows] @ gate_up[expert].T).float().chunk(2, 1)
-            result = (activated(gate, activation) * up).to(x.dtype) @ down[expert].T
+        if 0 <= expert < experts:
+            gate, up = project(x[rows], expert, False).float().chunk(2, 1)
+            result = project((activated(gate, activation) * up).to(x.dtype), expert, True)
             total.index_add_(0, rows, result.float() * shares[rows, places, None])
         else:
             total[rows] = math.nan
-    out.copy_(total)
+    return total
 
 
 TOP_K_ROUTING = Op(
@@ -72,7 +89,7 @@ TOP_K_ROUTING = Op(
     },
     requires={
         "1 <= top_k <= experts": "top_k must be from 1 to {experts}, not {top_k}",
-        **_FEW_ENOUGH,
+        **FEW_ENOUGH,
     },
     cases="ds_infer._ops.cases:TOP_K_ROUTING",
 )
@@ -90,7 +107,7 @@ GATED_EXPERTS = Op(
     },
     requires={
         **KNOWN_ACTIVATION,
-        **_FEW_ENOUGH,
+        **FEW_ENOUGH,
     },
     cases="ds_infer._ops.cases:GATED_EXPERTS",
 )
