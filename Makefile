@@ -9,10 +9,11 @@ ALL_WEIGHTS := --weights bf16 int8 int4
 .PHONY: demo test soak lint bench install clean
 
 demo: install
-	$(BIN)/ds-accel plugins
 	$(BIN)/ds-accel devices
-	$(BIN)/ds-accel ops
-	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel train --ranks 2 --stage 2 --dtype bf16
+	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel finetune --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--data examples/chats.jsonl --out tuned --ranks 2 --stage 3 --dtype bf16
+	$(BIN)/ds-accel generate --model tuned --quantize int8 --chat \
+		--prompt "How do I count the lines in report.txt?"
 
 test: install $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile

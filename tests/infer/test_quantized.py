@@ -37,8 +37,8 @@ def native():
         yield
 
 
-def tied():
-    return decoder(tie_word_embeddings=True)
+def tied(**options):
+    return decoder(tie_word_embeddings=True, **options)
 
 
 @torch.no_grad()
@@ -106,12 +106,17 @@ def test_other_weights_are_refused_before_any_is_loaded(strict):
     before, own = logits(ours), ours.state_dict()
     for state, message in [
         (tied().state_dict(), "float weights cannot be loaded"),
-        (accelerate(tied(), quantize="int8").state_dict(), "int4 weights here are"),
+        (
+            accelerate(tied(), quantize="int8").state_dict(),
+            "is int4 here, but not in the state dict",
+        ),
         ({name: tensor.half() for name, tensor in own.items()}, "torch.float16"),
+        (accelerate(tied(vocab_size=WORDS + 1), quantize="int4").state_dict(), r"shape \(212, 42"),
+        (accelerate(decoder(), quantize="int4").state_dict(), "tied here"),
         ({name: t for name, t in own.items() if "1.mlp.up_proj.weight_s" not in name}, "up_proj"),
     ]:
         with pytest.raises(ValueError, match=message):
-            ours.load_state_dict({name: t * 0 for name, t in state.items()}, strict)
+            ours.load_state_dict(state | {"model.norm.weight": torch.zeros(42)}, strict)
     with pytest.raises(ValueError, match="float weights cannot be loaded"):
         ours.model.layers[0].mlp.load_state_dict(tied().model.layers[0].mlp.state_dict(), strict)
     assert torch.equal(logits(ours), before)
@@ -133,6 +138,16 @@ def test_saving_and_touching_a_float_weight_are_refused(tmp_path):
         with pytest.raises(AttributeError, match="quantized to int8"):
             edit()
     assert torch.equal(logits(ours), before) and not any(tmp_path.iterdir())
+
+
+def test_a_float_model_refuses_quantized_weights(tmp_path):
+    outer = decoder()
+    accelerate(outer.model, quantize="int8")
+    outer.save_pretrained(tmp_path)  # the inner model cannot stop this
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(outer).from_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        decoder().load_state_dict(outer.state_dict(), strict=False)
 
 
 def test_edits_that_remain_possible_are_followed():

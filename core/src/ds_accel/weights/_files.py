@@ -36,8 +36,8 @@ class WeightFiles:
             self.paths = self._listed_in(index)
         else:
             raise ValueError(
-                f"{where} has no {WEIGHTS} and no {INDEX}; name a file that is called otherwise, "
-                "and convert weights that are in another format"
+                f"{where} has no {WEIGHTS} and no {INDEX}; save the weights as safetensors "
+                "under one of these names, as save_pretrained does"
             )
 
     def tensors(self) -> dict[str, Source]:

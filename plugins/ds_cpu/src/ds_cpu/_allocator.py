@@ -37,5 +37,5 @@ def switch(on: bool) -> bool:
 
 
 def release() -> None:
-    if _caching:
+    if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_accel
-from ds_infer import _internals, _parallel, _positions, _quantizing, _reading
+from ds_infer import _internals, _parallel, _positions, _quantizing, _reading, _state_dicts
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
 from ds_infer._quantized import QuantizedLinear
@@ -102,10 +102,9 @@ def accelerate_in_place(
         _quantizing.finish(model)
     if share.size > 1:
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
-        for module in model.modules():
-            module.register_load_state_dict_pre_hook(_parallel.check_state_dict)
         if hasattr(model, "generate"):
             vars(model)[_internals.STOPPING_CRITERIA] = _parallel.CriteriaInStep(model, share)
+    _state_dicts.guard(model, share)
     _positions.restore_frequencies(base)
     vars(base)["forward"] = FusedForward(base, share, capture_graph)
     vars(base)[_internals.APPLY] = ForgetsWeights(base)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -132,12 +132,3 @@ class _SharedCriteria(StoppingCriteriaList):
 
 def refuse_saving(*arguments: object, **options: object) -> None:
     raise DsAccelError("this rank holds only a part of the model; save it before accelerate()")
-
-
-def check_state_dict(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """A hook. torch would load the tensors that are not sharded, and only then complain."""
-    for name, param in module.named_parameters(prefix[:-1]):
-        if name in state and state[name].shape != param.shape:
-            raise DsAccelError(
-                f"this rank holds only a part of {name}; load whole weights before accelerate()"
-            )

@@ -6,7 +6,6 @@ Their tensors are integers, so that `to(dtype)` leaves them alone, and are param
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +26,10 @@ class Layout(NamedTuple):
     outputs: tuple[int, ...]
     inputs: int
     experts: tuple[int, ...] = ()  # their number, if each has a matrix
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.experts, sum(self.outputs), self.inputs
 
     @property
     def panels(self) -> list[int]:
@@ -75,10 +78,7 @@ class QuantizedModule(nn.Module):
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
-        shapes = (
-            f"{name}={(*layout.experts, sum(layout.outputs), layout.inputs)}"
-            for name, layout in self.layouts.items()
-        )
+        shapes = (f"{name}={layout.shape}" for name, layout in self.layouts.items())
         return ", ".join([self.format, *shapes])
 
     def _checked(self, name: str, facts: tuple[tuple[int, ...], torch.dtype]) -> Tensor:
@@ -154,26 +154,6 @@ def _run(name: str, given: Tensor, matrix: Quantized, out: Tensor) -> None:
         kernel.bind(*operands, out)()
     else:
         op(*operands, out=out)
-
-
-def check_state_dict(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """A hook. torch would skip float weights, or notice them only after loading the others."""
-    for path, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
-        if not isinstance(module, QuantizedModule):
-            continue
-        start = f"{path}." if path else ""
-        for name, layout in module.layouts.items():
-            if start + name in state:
-                raise ValueError(
-                    f"{start}{name} is quantized here, so float weights cannot be loaded; "
-                    "load them before accelerate()"
-                )
-            wanted = {start + k: v for k, v in layout.stored(name, module.format).items()}
-            found = {k: (tuple(state[k].shape), state[k].dtype) for k in wanted if k in state}
-            if found and found != wanted:
-                raise ValueError(
-                    f"the state dict has {found}, but {module.format} weights here are {wanted}"
-                )
 
 
 def refuse_saving(*arguments: object, **options: object) -> None:

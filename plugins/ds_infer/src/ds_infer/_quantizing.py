@@ -19,7 +19,6 @@ from ds_infer._quantized import (
     QuantizedExperts,
     QuantizedLinear,
     QuantizedModule,
-    check_state_dict,
     refuse_saving,
 )
 from ds_infer._share import Share, as_rows
@@ -98,9 +97,6 @@ def finish(model: Any) -> None:
         if param.is_floating_point():
             param.data = param.data.clone()
     ds_accel.get_accelerator().empty_cache()
-    for module in model.modules():
-        if any(isinstance(inner, QuantizedModule) for inner in module.modules()):
-            module.register_load_state_dict_pre_hook(check_state_dict)
     vars(model)["save_pretrained"] = vars(model.base_model)["save_pretrained"] = refuse_saving
 
 

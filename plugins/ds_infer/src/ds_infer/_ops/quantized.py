@@ -36,7 +36,10 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
 
 
 def _embedding(ids: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    """Rows of a matrix in this [format](quantization.md#formats). One beyond its panels is NaN."""
+    """Rows of a matrix in this [format](quantization.md#formats).
+
+    An id beyond the last panel gives NaN.
+    """
     known = ids.clamp(0, len(codes) * formats.PANEL_ROWS - 1)
     panel, row = known // formats.PANEL_ROWS, known % formats.PANEL_ROWS
     rows = formats.dequantize_rows(codes[panel, :, :, row], scales[panel, :, row])
