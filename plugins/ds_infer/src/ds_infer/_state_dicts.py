@@ -18,7 +18,7 @@ from ds_infer._share import Share
 _State = dict[str, Any]
 
 
-def guard(model: nn.Module, share: Share) -> None:
+def guard(model: Any, share: Share) -> None:
     place = share.rank, share.size
     for module in model.modules():
         module.register_load_state_dict_pre_hook(_check)
@@ -26,8 +26,8 @@ def guard(model: nn.Module, share: Share) -> None:
             module.register_state_dict_post_hook(partial(_note_rank, place))
             module.register_load_state_dict_pre_hook(partial(_check_shard, place))
         if isinstance(module, QuantizedModule):
-            module.register_state_dict_post_hook(_add_shapes)
-            module.register_load_state_dict_pre_hook(_drop_shapes)
+            module.register_state_dict_post_hook(_add_shapes)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_drop_shapes)  # type: ignore[no-untyped-call]
 
 
 def _add_shapes(module: Any, state: _State, prefix: str, metadata: Any) -> None:

@@ -18,7 +18,7 @@ _Check = Callable[[torch.device, torch.dtype], None]
 
 
 def _by_group(x: Tensor) -> Tensor:
-    return functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    return functional.pad(x, (0, -x.shape[1] % GROUP)).reshape(len(x), -1, GROUP)
 
 
 def _exact_in_8_bits(rows: int, inputs: int) -> Tensor:
