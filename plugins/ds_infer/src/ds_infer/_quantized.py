@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ds_accel import DsAccelError
 from ds_accel.contracts import op_named
-from ds_accel.tensors import FLOATS
+from ds_accel.tensors import FLOATS, holds_values
 from ds_infer._decoder import Quantized
 from ds_infer._ops.formats import BITS, GROUP, PANEL_ROWS
 
@@ -145,7 +145,8 @@ def _run(name: str, given: Tensor, matrix: Quantized, out: Tensor) -> None:
     is_plain = (
         type(given) is Tensor
         and given.is_contiguous()
-        and not (given.requires_grad or given.is_neg())
+        and holds_values(given)
+        and not given.requires_grad
         and given.device == matrix.codes.device == matrix.scales.device == out.device
         and out.dtype in FLOATS
         and out.numel()
