@@ -29,15 +29,18 @@ lint: install $(VENV)/.test
 
 bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/adam.py
+	$(BIN)/python benchmarks/adam.py --workloads lean --avx2
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/memory.py --ranks 2
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/deepspeed_switch.py --cold
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/convergence.py
+	$(BIN)/python benchmarks/lean_quality.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS)
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS) --avx2 --no-transformers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import subprocess
 import sys
@@ -14,14 +15,17 @@ import torch
 import ds_accel
 from ds_accel import ops
 from ds_accel.optim import FusedAdamW
-from harness import prepare_deepspeed, race, ratio_to_best_peer
+from ds_train import LeanAdamW
+from harness import AVX2_ONLY, prepare_deepspeed, race, ratio_to_best_peer
 
 SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 WORKLOADS = {  # sizes, dtype, target
     "A": ([2**26], torch.float32, 0.97),
     "B": ([2**26], torch.bfloat16, 1.8),
     "C": ([4096] * 512, torch.float32, 2.0),
+    "lean": ([2**26], torch.bfloat16, 1.6),  # B with LeanAdamW
 }
+LEAN_TARGET_WITHOUT_AVX512 = 1.3
 FIRST_USE = """
 import time, torch
 start = time.perf_counter()
@@ -43,9 +47,18 @@ def parameters(sizes: list[int], dtype: torch.dtype, device: Any = "cpu") -> lis
     return params
 
 
-def our_step(params: list[torch.Tensor]) -> Callable[[], object]:
+def our_step(params: list[torch.Tensor], workload: str) -> Callable[[], object]:
     clip = None if params[0].dtype == torch.float32 else 1.0
-    return FusedAdamW(params, max_grad_norm=clip, **SETTINGS).step
+    kind = LeanAdamW if workload == "lean" else FusedAdamW
+    return kind(params, max_grad_norm=clip, **SETTINGS).step
+
+
+def bitsandbytes_step(params: list[torch.Tensor]) -> Callable[[], object]:
+    """It keeps no master weights, so it steps the bf16 parameters themselves."""
+    from bitsandbytes.optim import AdamW8bit
+
+    optimizer = AdamW8bit(params, **SETTINGS)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
 
 
 def peer_step(make: Callable[..., Any], params: list[torch.Tensor]) -> Callable[[], object]:
@@ -108,23 +121,30 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--avx2", action="store_true", help="hold torch and ds-accel to AVX2")
     options = parser.parse_args()
+    if options.avx2 and not AVX2_ONLY.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_ONLY)
     prepare_deepspeed()
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     torch.set_num_threads(options.threads)
+    kernel = ops.selected_kernel("adam", "cpu", torch.float32)
     print(
         f"{ds_accel.get_accelerator('cpu').device_description()}, {options.threads} threads, "
-        f"torch {torch.__version__}, {ops.selected_kernel('adam', 'cpu', torch.float32)}"
+        f"torch {torch.__version__}, {kernel}"
     )
     other_work = stand_in_for_a_pass()
     for name in options.workloads:
         sizes, dtype, target = WORKLOADS[name]
         contenders = {
-            "ds-accel": our_step(parameters(sizes, dtype)),
+            "ds-accel": our_step(parameters(sizes, dtype), name),
             "torch fused": peer_step(torch_fused, parameters(sizes, dtype)),
             "DeepSpeedCPUAdam": peer_step(DeepSpeedCPUAdam, parameters(sizes, dtype)),
         }
+        if name == "lean":
+            contenders["bitsandbytes"] = bitsandbytes_step(parameters(sizes, dtype))
+            target = target if "avx512" in kernel else LEAN_TARGET_WITHOUT_AVX512
         report(name, race(contenders, options.rounds, settle=other_work), target)
     report("2% of 2,000 small tensors have gradients", race_sparse_use(options.rounds), None)
     first_use = float(subprocess.check_output([sys.executable, "-c", FIRST_USE]))

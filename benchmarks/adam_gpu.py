@@ -14,7 +14,7 @@ from adam import SETTINGS, WORKLOADS, our_step, parameters, peer_step, report, t
 from ds_accel import ops
 from harness import race
 
-TARGETS = {"A": 1.0, "B": 1.5, "C": None}
+TARGETS = {"A": 1.0, "B": 1.5, "C": None, "lean": None}
 CALLS = 20
 
 
@@ -32,7 +32,7 @@ def main() -> None:
 
     for name, (sizes, dtype, _) in WORKLOADS.items():
         contenders = {
-            "ds-accel": our_step(parameters(sizes, dtype, device)),
+            "ds-accel": our_step(parameters(sizes, dtype, device), name),
             "torch fused": peer_step(torch_fused, parameters(sizes, dtype, device)),
         }
         report(name, timed(contenders), TARGETS[name])

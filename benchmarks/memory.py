@@ -16,8 +16,13 @@ from ds_accel import distributed
 from harness import launch_self
 from workload import DTYPES, build, loss_of
 
+SETUPS = {
+    **{name: (dtype, None) for name, dtype in DTYPES.items()},
+    "lean": (torch.bfloat16, ds_train.LeanAdamW),
+}
 
-def measure(stage: int, dtype: str) -> None:
+
+def measure(stage: int, setup: str) -> None:
     distributed.init_process_group()
     accelerator = ds_accel.get_accelerator()
     with torch.device("meta"):
@@ -25,7 +30,8 @@ def measure(stage: int, dtype: str) -> None:
     count = sum(param.numel() for param in model.parameters())
     accelerator.reset_peak_memory_stats()
     before = accelerator.memory_allocated()
-    model, optimizer = ds_train.prepare(model, stage, DTYPES[dtype], max_grad_norm=1.0)
+    dtype, kind = SETUPS[setup]
+    model, optimizer = ds_train.prepare(model, stage, dtype, optimizer=kind, max_grad_norm=1.0)
     for _ in range(3):
         loss_of(model).backward()
         optimizer.step()
@@ -33,21 +39,22 @@ def measure(stage: int, dtype: str) -> None:
     peak = torch.tensor(accelerator.max_memory_allocated() - before)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(f"{dtype} stage {stage}: {peak / 2**20:.0f} MiB ({count / 1e6:.0f}M parameters)")
+        print(f"{setup} stage {stage}: {peak / 2**20:.0f} MiB ({count / 1e6:.0f}M parameters)")
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
     options = parser.parse_args()
     if "RANK" in os.environ:
-        measure(int(os.environ["STAGE"]), os.environ["DTYPE"])
+        measure(int(os.environ["STAGE"]), os.environ["SETUP"])
         return
-    for dtype in options.dtypes:
-        for stage in range(4):  # new processes each time, so that no run inherits a heap
-            launch_self(options.ranks, STAGE=str(stage), DTYPE=dtype)
+    for setup in options.setups:
+        for stage in options.stages:  # new processes each time, so that no run inherits a heap
+            launch_self(options.ranks, STAGE=str(stage), SETUP=setup)
 
 
 if __name__ == "__main__":

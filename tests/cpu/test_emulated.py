@@ -41,7 +41,8 @@ def check_adam(machine, variant, dtype):
     }
     squares = machine.place(torch.zeros(1, dtype=torch.float64))
     config = {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "l2": 0.1, "decay": 0}
-    machine.enter(variant, "adam_sum_squares", result=squares, **batch)
+    of_grads = {name: batch[name] for name in ("count", "starts", "grads", "grad_dtype")}
+    machine.enter(variant, "adam_sum_squares", result=squares, **of_grads)
     machine.enter(variant, "adam_update", grad_factor=1, **config, **batch)
 
     twins.step()

@@ -24,7 +24,8 @@ def test_the_kernels_conform_in_the_interpreter(triton):
     arguments = ["check", "--plugin", "cuda", "--simulate", "--json"]
     done = run_cli(*arguments, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     kernels = [r for r in json.loads(done.stdout)["results"] if "cuda-triton" in r["subject"]]
-    assert len({result["subject"] for result in kernels}) == 3 * len(_plugin.ds_ops())
+    # A subject for each op and dtype. LeanAdamW takes no fp16 parameters.
+    assert len({result["subject"] for result in kernels}) == 3 * len(_plugin.ds_ops()) - 1
     assert {(result["status"], result["where"]) for result in kernels} == {("passed", "simulated")}
 
 
@@ -81,7 +82,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 54
+    assert len(kernels) == 56
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # GPUs from 8.6 to 8.9 have 99 KiB of shared memory, which is less than 8.0 and 9.0 have.
     shared = 64 * 1024 if target in ("sm_75", "gfx942") else 99 * 1024
@@ -90,7 +91,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
     needed |= {"attend": 2, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
     needed |= {"attend_tiles": 2, "multiply_vectors": 4, "multiply_tiles": 2, "add_rms_norm": 2}
-    needed |= {"multiply_panels": 1}
+    needed |= {"multiply_panels": 1, "lean_update": 0 if "gfx" in target else 2}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import ds_infer._plugin
+import ds_train._plugin
 from ds_accel import _builtins, _discovery, _dispatch, _selection
 from support.processes import run_cli
 
@@ -23,7 +24,8 @@ def forget_plugins():
 
 def built_in_ops():
     """Those of the core and of this repository's plugins."""
-    offers = [*_builtins.ds_contracts(), *ds_infer._plugin.ds_contracts()]
+    plugins = _builtins, ds_infer._plugin, ds_train._plugin
+    offers = [offer for plugin in plugins for offer in plugin.ds_contracts()]
     labels = [_discovery.label(offer.name, offer.format) for offer in offers]
     return {label: _dispatch.declared(label) for label in labels}
 

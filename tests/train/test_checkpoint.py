@@ -142,7 +142,7 @@ def flip_a_bit(path):
 
 
 def from_the_future(path):
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def from_the_future(path):
         ("data-*", shutil.rmtree, "is missing"),
         ("checkpoint.json", lambda path: path.write_text("{"), "is damaged"),
         ("checkpoint.json", Path.unlink, "no checkpoint"),
-        ("checkpoint.json", from_the_future, "format 2.*upgrade"),
+        ("checkpoint.json", from_the_future, "format 3.*upgrade"),
     ],
 )
 def test_damage_is_named_before_anything_changes(tmp_path, saved, pattern, damage, message):

@@ -1,6 +1,7 @@
 """Optimizers that run on the best kernel for each parameter's device, and what they are made of."""
 
 from ds_accel.optim._adam import FusedAdam, FusedAdamW
+from ds_accel.optim._adam.lean_state import decode_lean_state
 from ds_accel.optim._optimizer import FusedOptimizer
 from ds_accel.optim._rule import KernelMaker, State, UpdateKernel, UpdateRule, repair_master
 
@@ -12,5 +13,6 @@ __all__ = [
     "State",
     "UpdateKernel",
     "UpdateRule",
+    "decode_lean_state",
     "repair_master",
 ]

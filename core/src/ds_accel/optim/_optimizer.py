@@ -147,6 +147,19 @@ class FusedOptimizer(Optimizer):
             self._spreads_cover = count
         return _sharding.add_up_over_ranks(squares, self._spreads, self._partition)
 
+    def state_dict(self) -> StateDict:
+        def mark_sharded_blocks(_: Optimizer, saved: StateDict) -> None:
+            state = saved["state"]
+            for theirs, group in zip(saved["param_groups"], self.param_groups, strict=True):
+                params = group["params"]
+                rows = zip(theirs["params"], params, self.rules_for(params, group), strict=True)
+                for key, param, rule in rows if _sharding.any_dtensor(params) else ():
+                    if key in state and rule.alignment > 1:
+                        state[key] = _state.for_saving(rule, param, state[key])
+
+        with self.register_state_dict_post_hook(mark_sharded_blocks, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Bad state raises before anything changes. Good state keeps its precision."""
         ours: dict[Tensor, _state.Values] = {}

@@ -96,7 +96,7 @@ class Planner:
                 check_placements(param)
                 if completes:
                     if param not in fresh:
-                        fresh[param] = _state.completed(rule, param, state, self.home(shard))
+                        fresh[param] = _state.completed(rule, param, state, what, self.home(shard))
                         changes.append((fresh[param], state))
                     state = group.states[index] = fresh[param]
                 check_state(rule, shard, state, what, self.home(shard))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.contracts import Op
+from ds_accel.optim import _blocks
 from ds_accel.tensors import layout_guard
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -41,6 +42,18 @@ class State:
     def shape_for(self, shard: Tensor) -> tuple[int, ...]:
         return (-(-shard.numel() // self.block),) if self.block else shard.shape
 
+    def saved_shape(self, param: Tensor) -> tuple[int, ...]:
+        """The shape of what `for_saving` returns."""
+        return _blocks.saved_shape(param, self.block) if self.block else param.shape
+
+    def for_saving(self, value: Tensor, param: Tensor) -> Tensor:
+        """The blocks of a DTensor's shard become a DTensor, so that every rank's are saved."""
+        return _blocks.for_saving(value, param, self.block) if self.block else value
+
+    def from_saved(self, value: Any, param: Tensor, what: str = "the saved state") -> Any:
+        """The inverse of `for_saving`, for the same sharding."""
+        return _blocks.from_saved(value, param, self.block, what) if self.block else value
+
 
 @dataclass(frozen=True, eq=False)
 class UpdateRule:
@@ -49,6 +62,9 @@ class UpdateRule:
     `op` has an `UpdateKernel` class as its reference, and two dtypes: the parameter's and the
     gradient's. `batch` is the named tuple of lists that its kernels get: `params`, `grads`,
     `steps`, `masters` if the rule keeps them, and for each key of `state`, that key with an "s".
+
+    `convert(param, state, what)` returns a parameter's state in this rule's layout, if it was
+    saved or stepped by a related rule. It must not change `state`. `what` names it in errors.
     """
 
     name: str
@@ -56,6 +72,7 @@ class UpdateRule:
     batch: Callable[..., Any]
     state: Mapping[str, State]
     keeps_master: bool = True  # a float32 copy of each 16-bit parameter
+    convert: Callable[[Tensor, Mapping[str, Any], str], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         for key, state in self.state.items():

@@ -61,7 +61,7 @@ def add_up_over_ranks(
         if own or spread:
             parts.append(add_up(own))
         for process_group in spread:
-            parts[-1] = parts[-1].to(device)
+            parts[-1] = parts[-1].to(device, torch.float64)  # ranks may run different kernels
             dist.all_reduce(parts[-1], group=process_group)
     total = add_up(parts)
     if partition is not None:

@@ -16,8 +16,12 @@ Values = dict[str, Any]
 _SMALL = 16384  # elements
 
 
-def completed(rule: UpdateRule, param: Tensor, state: Values, home: torch.device) -> Values:
+def completed(
+    rule: UpdateRule, param: Tensor, state: Mapping[str, Any], what: str, home: torch.device
+) -> Values:
     """A copy of `state` with what is missing created, in the dtype and on the device needed now."""
+    if rule.convert:
+        state = rule.convert(param, state, what)
     result = {**state, STEP: _step_on(home, state.get(STEP, 0.0))}
     layout = rule.layout(param)
     missing = [key for key, kind in layout.items() if key not in state and not kind.optional]
@@ -39,11 +43,12 @@ def completed(rule: UpdateRule, param: Tensor, state: Values, home: torch.device
 
 
 def loaded(
-    rule: UpdateRule, param: Tensor, saved: Values, current: Values, what: str, home: torch.device
+    rule: UpdateRule, param: Tensor, given: Values, current: Values, what: str, home: torch.device
 ) -> Values:
     """Saved state made this parameter's own: checked, unshared and laid out like it."""
-    if not saved:
+    if not given:
         return {}
+    saved = rule.convert(param, given, what) if rule.convert else given
     layout = rule.layout(param)
     needed = (STEP, *(key for key, kind in layout.items() if not kind.optional))
     if missing := ", ".join(key for key in needed if key not in saved):
@@ -55,15 +60,16 @@ def loaded(
         if key == STEP or value is current.get(key):
             continue
         if key in layout:
-            _check_saved(value, layout[key], param, f"the saved {key} of {what}")
+            value = check_saved(value, layout[key], param, f"the saved {key} of {what}")
             result[key] = _new(rule, layout[key], param, home, value)
         elif isinstance(value, Tensor):  # another rule may come to write it
             result[key] = value.detach().to(home, copy=True)
     return result
 
 
-def _check_saved(value: Any, kind: State, param: Tensor, what: str) -> None:
-    shape = _shape(kind, param)
+def check_saved(value: Any, kind: State, param: Tensor, what: str) -> Tensor:
+    """Returns the value as a step takes it."""
+    value, shape = kind.from_saved(value, param, what), _shape(kind, param)
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise ValueError(f"{what} is {found}, not {tuple(shape)}")
@@ -72,6 +78,12 @@ def _check_saved(value: Any, kind: State, param: Tensor, what: str) -> None:
     placements = None if kind.block else getattr(param, "placements", None)
     if getattr(value, "placements", None) != placements:
         raise ValueError(f"{what} is not sharded as the parameter is")
+    return value
+
+
+def for_saving(rule: UpdateRule, param: Tensor, state: Values) -> Values:
+    kinds = rule.state
+    return {k: kinds[k].for_saving(v, param) if k in kinds else v for k, v in state.items()}
 
 
 def _shape(kind: State, param: Tensor) -> tuple[int, ...]:

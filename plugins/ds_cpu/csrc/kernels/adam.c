@@ -1,22 +1,17 @@
-/* The two passes of an Adam step, over any number of tensors.
- *
- * The tensors are laid end to end and cut into spans whose size depends on the total alone.
- * Threads take whole spans, so no result depends on how many threads there are. */
+/* The two passes of an Adam step, over any number of tensors. */
 #include "adam.h"
+#include "spans.h"
 #include "squares.h"
 
-enum { MAX_SPANS = 2048, SPAN_UNIT = 16384 };
-
-DS_STRUCT(ds_adam_tables,
-    int64_t count;
-    const int64_t *starts; /* count + 1 running totals of the elements */
+DS_STRUCT(ds_norm_args, ds_tensors all; char *const *grads; int64_t grad_dtype; double *result;);
+DS_STRUCT(ds_adam_args,
+    ds_tensors all;
     char *const *params, *const *grads;
     float *const *masters, *const *exp_avgs, *const *exp_avg_sqs, *const *max_exp_avg_sqs;
     float *const *steps;
     int64_t param_dtype, grad_dtype;
+    ds_adam_config config;
 );
-DS_STRUCT(ds_norm_args, ds_adam_tables batch; double *result;);
-DS_STRUCT(ds_adam_args, ds_adam_tables batch; double lr, beta1, beta2, eps, l2, decay, grad_factor;);
 
 /* One run of elements of one parameter. `master` and `max_exp_avg_sq` may be null. */
 typedef struct {
@@ -27,11 +22,9 @@ typedef struct {
 } ds_adam_run;
 
 typedef struct {
-    const ds_adam_tables *batch;
-    const ds_adam_args *config;
-    int64_t span;
+    const ds_norm_args *args;
     double *sums;
-} adam_job;
+} norm_job;
 
 DS_INLINE void adam_lanes(ds_adam_run r, ds_adam_scalars s, int param_dtype, int grad_dtype,
                           int64_t at, int64_t count) {
@@ -78,37 +71,14 @@ static void adam_run(const ds_adam_run *run, const ds_adam_scalars *scalars, int
               FOR_DTYPE(run->grad_dtype, G, adam_typed(*run, *scalars, P, G, count)))
 }
 
-static int64_t total_of(const ds_adam_tables *batch) { return batch->starts[batch->count]; }
-
-static int64_t span_size(const ds_adam_tables *batch) {
-    return (total_of(batch) / ((int64_t)MAX_SPANS * SPAN_UNIT) + 1) * SPAN_UNIT;
-}
-
-static int64_t span_count(const adam_job *job) {
-    return (total_of(job->batch) + job->span - 1) / job->span;
-}
-
-static int64_t tensor_at(const ds_adam_tables *batch, int64_t position) {
-    int64_t low = 0, high = batch->count;
-    while (high - low > 1) {
-        int64_t middle = (low + high) / 2;
-        if (batch->starts[middle] <= position) low = middle;
-        else high = middle;
-    }
-    return low;
-}
-
 static void sum_spans(const void *context, int64_t first_span, int64_t end_span) {
-    const adam_job *job = context;
-    const ds_adam_tables *batch = job->batch;
+    const norm_job *job = context;
+    const ds_norm_args *args = job->args;
     for (int64_t span = first_span; span < end_span; span++) {
-        int64_t at = span * job->span, end = ds_min(at + job->span, total_of(batch));
         double sum = 0;
-        for (int64_t t = tensor_at(batch, at); at < end; t++) {
-            int64_t offset = at - batch->starts[t], count = ds_min(end, batch->starts[t + 1]) - at;
-            const char *grad = batch->grads[t] + offset * ds_element_size(batch->grad_dtype);
-            sum += sum_squares(grad, batch->grad_dtype, count);
-            at += count;
+        EACH_PIECE(p, args->all, span, span + 1) {
+            const char *grad = args->grads[p.tensor] + p.offset * ds_element_size(args->grad_dtype);
+            sum += sum_squares(grad, args->grad_dtype, p.count);
         }
         job->sums[span] = sum;
     }
@@ -116,55 +86,35 @@ static void sum_spans(const void *context, int64_t first_span, int64_t end_span)
 
 DS_ENTRY(adam_sum_squares, ds_norm_args) {
     double sums[MAX_SPANS];
-    adam_job job = {&args->batch, NULL, span_size(&args->batch), sums};
-    int64_t spans = span_count(&job);
-    ds_parallel(sum_spans, &job, spans, threads);
+    int64_t spans = span_count(args->all);
+    ds_parallel(sum_spans, &(norm_job){args, sums}, spans, threads);
     *args->result = 0;
     for (int64_t span = 0; span < spans; span++) *args->result += sums[span];
 }
 
-static ds_adam_scalars scalars_at(const ds_adam_args *config, double step) {
-    return (ds_adam_scalars){
-        .grad_factor = config->grad_factor,
-        .l2 = config->l2,
-        .keep = 1 - config->lr * config->decay,
-        .beta1 = config->beta1,
-        .rest1 = 1 - config->beta1,
-        .beta2 = config->beta2,
-        .rest2 = 1 - config->beta2,
-        .step_size = config->lr / (1 - pow(config->beta1, step)),
-        .bias_correction2_rsqrt = 1 / sqrt(1 - pow(config->beta2, step)),
-        .eps = config->eps,
-    };
-}
-
 static void update_spans(const void *context, int64_t first_span, int64_t end_span) {
-    const adam_job *job = context;
-    const ds_adam_tables *batch = job->batch;
-    int64_t at = first_span * job->span, end = ds_min(end_span * job->span, total_of(batch));
+    const ds_adam_args *args = context;
     float step = NAN;
     ds_adam_scalars scalars;
-    for (int64_t t = tensor_at(batch, at); at < end; t++) {
-        int64_t offset = at - batch->starts[t], count = ds_min(end, batch->starts[t + 1]) - at;
-        if (*batch->steps[t] != step) scalars = scalars_at(job->config, step = *batch->steps[t]);
+    EACH_PIECE(p, args->all, first_span, end_span) {
+        int64_t t = p.tensor, offset = p.offset;
+        if (*args->steps[t] != step) scalars = scalars_at(&args->config, step = *args->steps[t]);
         ds_adam_run run = {
-            .param = batch->params[t] + offset * ds_element_size(batch->param_dtype),
-            .grad = batch->grads[t] + offset * ds_element_size(batch->grad_dtype),
-            .master = batch->masters ? batch->masters[t] + offset : NULL,
-            .exp_avg = batch->exp_avgs[t] + offset,
-            .exp_avg_sq = batch->exp_avg_sqs[t] + offset,
-            .max_exp_avg_sq = batch->max_exp_avg_sqs ? batch->max_exp_avg_sqs[t] + offset : NULL,
-            .param_dtype = batch->param_dtype,
-            .grad_dtype = batch->grad_dtype,
+            .param = args->params[t] + offset * ds_element_size(args->param_dtype),
+            .grad = args->grads[t] + offset * ds_element_size(args->grad_dtype),
+            .master = args->masters ? args->masters[t] + offset : NULL,
+            .exp_avg = args->exp_avgs[t] + offset,
+            .exp_avg_sq = args->exp_avg_sqs[t] + offset,
+            .max_exp_avg_sq = args->max_exp_avg_sqs ? args->max_exp_avg_sqs[t] + offset : NULL,
+            .param_dtype = args->param_dtype,
+            .grad_dtype = args->grad_dtype,
         };
-        adam_run(&run, &scalars, count);
-        at += count;
+        adam_run(&run, &scalars, p.count);
     }
 }
 
 DS_ENTRY(adam_update, ds_adam_args) {
-    if (isnan(args->grad_factor)) return;
-    for (int64_t t = 0; t < args->batch.count; t++) *args->batch.steps[t] += 1;
-    adam_job job = {&args->batch, args, span_size(&args->batch), NULL};
-    ds_parallel(update_spans, &job, span_count(&job), threads);
+    if (isnan(args->config.grad_factor)) return;
+    for (int64_t t = 0; t < args->all.count; t++) *args->steps[t] += 1;
+    ds_parallel(update_spans, args, span_count(args->all), threads);
 }

@@ -16,7 +16,7 @@ VARIANTS = {  # slowest first
 
 # The ops that each module of ds_cpu._kernels serves
 _KERNELS = {
-    "adam": ["adam", "bare_adam"],
+    "adam": ["adam", "bare_adam", "lean_adamw"],
     "bits": ["packbits", "unpackbits"],
     "signs": ["compress_signs", "average_signs"],
     "rowwise": ["layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"],

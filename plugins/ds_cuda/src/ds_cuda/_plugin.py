@@ -13,6 +13,7 @@ _INFERENCE_OPS = (
 )
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
+    "lean_adamw": "ds_cuda._adam:TritonLeanAdamW",
     "bare_adam": "ds_cuda._bare_adam:bare_adam",
     "packbits": "ds_cuda._bits:packbits",
     "unpackbits": "ds_cuda._bits:unpackbits",

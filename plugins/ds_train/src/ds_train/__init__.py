@@ -1,4 +1,4 @@
-"""Training on any ds-accel device: ZeRO stages 0-3, checkpoints, export and 1-bit optimizers."""
+"""Training on any ds-accel device: ZeRO stages 0-3, checkpoints, export and optimizers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from ds_train._checkpoint import load_checkpoint, save_checkpoint
     from ds_train._checkpoint_folder import CheckpointError
     from ds_train._export import export
-    from ds_train._offload import CPUAdam
+    from ds_train._lean.optimizer import LeanAdamW
+    from ds_train._offload import CPUAdam, CPULeanAdamW
     from ds_train._onebit.adam import OneBitAdam
     from ds_train._onebit.backend import CompressedBackend
     from ds_train._onebit.lamb import OneBitLamb
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CPUAdam",
+    "CPULeanAdamW",
     "CheckpointError",
     "CompressedBackend",
+    "LeanAdamW",
     "OneBitAdam",
     "OneBitLamb",
     "ZeroOneAdam",
@@ -32,8 +35,10 @@ __all__ = [
 # Loaded on first use: this package is imported whenever plugins are listed, and these need torch.
 _HOMES = {
     "CPUAdam": "_offload",
+    "CPULeanAdamW": "_offload",
     "CheckpointError": "_checkpoint_folder",
     "CompressedBackend": "_onebit.backend",
+    "LeanAdamW": "_lean.optimizer",
     "OneBitAdam": "_onebit.adam",
     "OneBitLamb": "_onebit.lamb",
     "ZeroOneAdam": "_onebit.zero_one",

@@ -64,16 +64,18 @@ def save_checkpoint(
         is_ours = position()[0] == 0 or isinstance(value, nn.Parameter | DTensor)
         if is_ours and name not in rest[LEFT_OUT]:
             tensors[f"model/{name}"] = value.detach() if isinstance(value, Tensor) else value
+    # Older releases would misread 8-bit state, and can still open any other checkpoint.
+    version = disk.LEAN_FORMAT if any(on_every_rank(entries.has_codes)) else disk.PLAIN_FORMAT
     with contextlib.ExitStack() as stack:
         on_rank_0(lambda: stack.enter_context(disk.lock_for_saving(root)))
-        _write(root, tensors | sharded, packed)
+        _write(root, tensors | sharded, packed, version)
 
 
 def _pack(rest: dict[str, Any], module: nn.Module) -> bytes:
     return data.pack({**rest, "export": _export_layout.for_later(module)})
 
 
-def _write(root: Path, tensors: dict[str, Any], packed: bytes) -> None:
+def _write(root: Path, tensors: dict[str, Any], packed: bytes, version: int) -> None:
     folder, (rank, size) = on_rank_0(lambda: disk.start(root)), position()
     try:
         on_every_rank(lambda: _check_visible(folder))
@@ -82,7 +84,7 @@ def _write(root: Path, tensors: dict[str, Any], packed: bytes) -> None:
         files = on_rank_0(lambda: sorted(path.name for path in folder.iterdir()))
         shares = on_every_rank(lambda: {f: disk.checksum(folder / f) for f in files[rank::size]})
         checksums = {name: checksum for share in shares for name, checksum in share.items()}
-        on_rank_0(lambda: disk.commit(root, Manifest(folder, checksums)))
+        on_rank_0(lambda: disk.commit(root, Manifest(folder, checksums, version)))
     except CheckpointError as error:
         on_rank_0(lambda: disk.discard(folder))
         raise CheckpointError(f"nothing was saved in {root}: {error}") from error
@@ -108,13 +110,16 @@ def load_checkpoint(
         moments = {}
         if optimizer is not None:
             entries = local(lambda: OptimizerEntries(optimizer, _names.parameter_names(module)))
-            local(lambda: entries.check_fits(rest))
-            moments = local(lambda: entries.empty_tensors(stored.entries))
+            local(lambda: entries.check_fits(stored))
+            moments = local(lambda: entries.empty_tensors(stored))
         loaded = stored.read(weights | moments | targets)
+        moments = {key: loaded[key] for key in moments}
+        if optimizer is not None:
+            moments |= local(lambda: entries.read_coded(stored))
     state.update({own: loaded[key] for key, own in keys.items()})
     local(lambda: module.load_state_dict(state))
     if optimizer is not None:
-        local(lambda: entries.restore({key: loaded[key] for key in moments}, rest))
+        local(lambda: entries.restore(moments, rest))
         if len(rest["random"]) == position()[1]:
             local(lambda: _set_random_state(rest["random"][position()[0]]))
     return extras.joined(rest, loaded)

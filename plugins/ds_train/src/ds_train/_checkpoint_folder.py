@@ -20,7 +20,7 @@ from typing import NamedTuple
 from ds_accel import DsAccelError
 from ds_train._files import locked, sync, write_durably
 
-FORMAT_VERSION = 1
+PLAIN_FORMAT, LEAN_FORMAT = 1, 2  # the second may hold 8-bit optimizer state
 MANIFEST = "checkpoint.json"
 REST = "rest.pt"
 
@@ -36,6 +36,7 @@ class CheckpointError(DsAccelError):
 class Manifest(NamedTuple):
     data: Path
     checksums: dict[str, str]
+    version: int = PLAIN_FORMAT
 
 
 def lock_for_saving(folder: Path) -> AbstractContextManager[None]:
@@ -79,7 +80,7 @@ def _signed(token: str) -> str:
 
 def commit(folder: Path, manifest: Manifest) -> None:
     previous = current_data(folder)
-    content = {"format": FORMAT_VERSION, "data": manifest.data.name, "files": manifest.checksums}
+    content = {"format": manifest.version, "data": manifest.data.name, "files": manifest.checksums}
     draft = manifest.data / MANIFEST
     write_durably(draft, json.dumps(content, indent=1).encode())
     sync(manifest.data)
@@ -104,14 +105,14 @@ def discard(data: Path) -> None:
 def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-        if content["format"] != FORMAT_VERSION:
+        if content["format"] not in (PLAIN_FORMAT, LEAN_FORMAT):
             raise CheckpointError(
-                f"{folder} has format {content['format']}, and this release reads format "
-                f"{FORMAT_VERSION}; upgrade ds-accel-train"
+                f"{folder} has format {content['format']}, and this release reads formats "
+                f"{PLAIN_FORMAT} and {LEAN_FORMAT}; upgrade ds-accel-train"
             )
         if not _DATA_FOLDER.fullmatch(content["data"]) or ".metadata" not in content["files"]:
             raise ValueError("it names no data")
-        return Manifest(folder / content["data"], dict(content["files"]))
+        return Manifest(folder / content["data"], dict(content["files"]), content["format"])
     except (FileNotFoundError, NotADirectoryError):
         raise CheckpointError(f"there is no checkpoint in {folder}") from None
     except (ValueError, KeyError, TypeError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +11,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ds_accel.optim import FusedAdam
+from ds_accel.optim import FusedAdam, FusedOptimizer
 from ds_train import _checkpoint_compressed as compressed
 from ds_train import _checkpoint_data as data
+from ds_train import _checkpoint_lean as lean
 from ds_train._checkpoint_extra import portable
 from ds_train._checkpoint_folder import CheckpointError
+from ds_train._lean.encoding import encode_state
+from ds_train._lean.optimizer import LeanAdamW
 from ds_train._names import plain
-from ds_train._offload import CPUAdam
+from ds_train._offload import Offloaded
 from ds_train._onebit.base import CompressedOptimizer
 from ds_train._optimizers import AdaptedOptimizer
 from ds_train._optimizers.parts import kind_of, with_inner
@@ -54,11 +58,16 @@ class OptimizerEntries:
         tensors = {
             f"optimizer/{name}/{key}": value if isinstance(value, Tensor) else portable(value)
             for param, name in self._names.items()
-            for key, value in state.get(param, {}).items()
+            for key, value in lean.for_saving(state.get(param, {})).items()
         }
         return tensors, portable(rest)
 
-    def check_fits(self, rest: dict[str, Any]) -> None:
+    def has_codes(self) -> bool:
+        states = self._local.state.values()
+        return any(isinstance(state, dict) and lean.CODES in state for state in states)
+
+    def check_fits(self, stored: data.Stored) -> None:
+        rest = stored.rest
         theirs = [set(map(plain, group["params"])) for group in rest["groups"]]
         kind = rest.get("optimizer") or rest.get(compressed.KEY, {}).get("kind", "Adam")
         if kind != self._kind:
@@ -69,23 +78,33 @@ class OptimizerEntries:
             raise CheckpointError(
                 f"the checkpoint's optimizer has other parameter groups; {_WEIGHTS_ALONE}"
             )
+        if isinstance(self._local, FusedOptimizer):
+            for group, saved_group in zip(self._groups, rest["groups"], strict=True):
+                self._local.config_of({**group, **saved_group})
+        for param, _, saved in self._held(stored):
+            if lean.CODES in saved:
+                like = torch.empty(param.shape, device="meta") if self._is_whole(param) else param
+                lean.check_readable(like, saved, self._names[param])
 
-    def empty_tensors(self, entries: dict[str, Any]) -> dict[str, Any]:
+    def empty_tensors(self, stored: data.Stored) -> dict[str, Any]:
         """To load into. The old state goes first, so that memory never holds both."""
         if isinstance(self._optimizer, CompressedOptimizer):
-            return compressed.empty_tensors(entries, position()[0])
+            return compressed.empty_tensors(stored.entries, position()[0])
         self._local.state.clear()
-        held = {
-            self._names[param]: (param, group)
-            for group in self._local.param_groups
-            for param in group["params"]
-            if not self._is_adapted or self._local.holds(param)
-        }
         return {
-            path: self._empty(*held[name], key, entry)
-            for path, entry in entries.items()
-            for name, key in [_parse(path)]
-            if path.startswith("optimizer/") and name in held
+            self._path(param, key): self._empty(param, group, key, entry)
+            for param, group, saved in self._held(stored)
+            if not self._is_coded(param, group, saved)
+            for key, entry in saved.items()
+        }
+
+    def read_coded(self, stored: data.Stored) -> dict[str, Any]:
+        """The rest: state that had or gets 8-bit codes. Only one parameter's is decoded at once."""
+        return {
+            self._path(param, key): value
+            for param, group, saved in self._held(stored)
+            if self._is_coded(param, group, saved)
+            for key, value in self._read_coded(stored, param, group, saved).items()
         }
 
     def restore(self, tensors: dict[str, Any], rest: dict[str, Any]) -> None:
@@ -100,18 +119,71 @@ class OptimizerEntries:
         for group, theirs in zip(self._optimizer.param_groups, rest["groups"], strict=True):
             group.update({key: value for key, value in theirs.items() if key not in _MEMBERS})
 
+    def _held(self, stored: data.Stored) -> Iterator[tuple[Tensor, dict[str, Any], dict[str, Any]]]:
+        """Each parameter whose state this rank keeps, with its saved settings and entries."""
+        entries: dict[str, dict[str, Any]] = defaultdict(dict)
+        for path, entry in stored.entries.items():
+            if path.startswith("optimizer/"):
+                name, key = _parse(path)
+                entries[name][key] = entry
+        for group, theirs in zip(self._local.param_groups, stored.rest["groups"], strict=True):
+            # The state's device follows this run's settings, and its format the saved ones.
+            settings = group | {key: theirs[key] for key in theirs.keys() & {"fp32_state"}}
+            for param in group["params"]:
+                if not self._is_adapted or self._local.holds(param):
+                    yield param, settings, entries[self._names[param]]
+
+    def _path(self, param: Tensor, key: str) -> str:
+        return f"optimizer/{self._names[param]}/{key}"
+
+    def _gets_codes(self, param: Tensor, group: dict[str, Any]) -> bool:
+        parts = self._local.parts if self._is_adapted else [self._local]
+        return any(
+            isinstance(part, LeanAdamW)
+            and part.keeps_codes(param, group)
+            and (len(parts) == 1 or any(param in set(g["params"]) for g in part.param_groups))
+            for part in parts
+        )
+
+    def _is_coded(self, param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> bool:
+        # An adapted optimizer keeps the master for itself, and its part encodes when it steps.
+        encodes = "exp_avg" in saved and not self._is_adapted and self._gets_codes(param, group)
+        return encodes or lean.CODES in saved
+
+    def _read_coded(
+        self, stored: data.Stored, param: Tensor, group: dict[str, Any], saved: dict[str, Any]
+    ) -> Mapping[str, Any]:
+        name = self._names[param]
+        gets_codes = self._gets_codes(param, group) and not (
+            self._is_adapted and "remainder" in saved
+        )
+        targets: dict[str, Any] = {k: self._empty(param, group, k, e) for k, e in saved.items()}
+        if lean.CODES in saved:
+            targets[lean.SCALE] = lean.empty_scales(targets[lean.CODES], saved[lean.SCALE])
+        paths = {self._path(param, key): target for key, target in targets.items()}
+        weight, weight_path = None, f"model/{name}"
+        if not gets_codes:  # a master is made of the remainder and the weight as it was saved
+            weight = paths[weight_path] = self._empty(param, group, "", stored.entries[weight_path])
+        loaded = stored.read(paths, alone=True)
+        state = {key: loaded[self._path(param, key)] for key in targets}
+        own = lean.for_this_rank(state, weight) if lean.CODES in saved else state
+        return encode_state(param, own, name) if gets_codes and not self._is_adapted else own
+
     def _empty(self, param: Tensor, group: dict[str, Any], key: str, entry: Any) -> Tensor | None:
         if not hasattr(entry, "size"):
             return None
         on_device = (
             isinstance(self._local, FusedAdam) or group.get("fused") or group.get("capturable")
         )
-        on_host = isinstance(self._local, CPUAdam) or (key == "step" and not on_device)
+        on_host = isinstance(self._local, Offloaded) or (key == "step" and not on_device)
         home = "cpu" if on_host else param.device
-        is_whole = isinstance(param, DTensor) and self._is_adapted and not self._local.steps_shards
-        if entry.size != param.shape or is_whole:
+        if entry.size != param.shape or self._is_whole(param):
             return data.empty(entry, home)
         return torch.zeros_like(param, dtype=entry.properties.dtype, device=home)
+
+    def _is_whole(self, param: Tensor) -> bool:
+        """Whether one rank keeps all the state of a sharded parameter."""
+        return isinstance(param, DTensor) and self._is_adapted and not self._local.steps_shards
 
     def _check_state_is_in_sight(self) -> None:
         for part in with_inner([self._local]):

@@ -12,15 +12,16 @@ from torch.optim.optimizer import ParamsT
 
 import ds_accel
 from ds_accel import Accelerator
-from ds_accel.optim import FusedAdam, KernelMaker, UpdateKernel, UpdateRule
+from ds_accel.optim import FusedAdam, FusedOptimizer, KernelMaker, UpdateKernel, UpdateRule
 from ds_accel.tensors import add_one
 from ds_train import _internals
+from ds_train._lean.optimizer import LeanAdamW
 
 _SLOTS = 2  # the host updates one bucket while the device empties and refills the other
 
 
-class CPUAdam(FusedAdam):
-    """`FusedAdam`, with its arguments, stepped by the host's kernel whatever the model's device.
+class Offloaded(FusedOptimizer):
+    """A mixin: the host's kernel does the step, whatever the model's device.
 
     Weights and gradients pass through two pinned buckets of `bucket_size` elements. `accelerator`
     drives the parameters' device, and is the selected one by default.
@@ -50,6 +51,14 @@ class CPUAdam(FusedAdam):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_buffers" if k == "_ferry" else k: v for k, v in state.items()})
+
+
+class CPUAdam(Offloaded, FusedAdam):
+    """`FusedAdam` with its state on the host. It also takes `bucket_size` and `accelerator`."""
+
+
+class CPULeanAdamW(Offloaded, LeanAdamW):
+    """`LeanAdamW` with its state on the host. It also takes `bucket_size` and `accelerator`."""
 
 
 class OffloadBuffers:

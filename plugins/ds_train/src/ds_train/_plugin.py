@@ -1,6 +1,11 @@
 """The entry module: what this plugin offers."""
 
-from ds_accel import Command, hookimpl
+from ds_accel import Command, OpOffer, hookimpl
+
+
+@hookimpl
+def ds_contracts() -> list[OpOffer]:
+    return [OpOffer(name="lean_adamw", load="ds_train._lean.contract:LEAN_ADAMW")]
 
 
 @hookimpl

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_accel.optim._adam.contract import AdamTensors
+_ADAM_COLUMNS = ("params", "masters", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps")
 
 
 class AddressTable:
@@ -16,15 +17,18 @@ class AddressTable:
 
     Its rows are the addresses of the parameter, master, exp_avg, exp_avg_sq, max_exp_avg_sq and
     step (0 where absent); the element count; and for each of `block_sizes`, the number of the
-    parameter's first block. `blocks` has the total number of blocks of each size.
+    parameter's first block. `blocks` has the total number of blocks of each size. For another
+    rule's batch, `columns` gives the lists of tensors whose addresses replace the first six rows.
     """
 
-    def __init__(self, batch: AdamTensors, block_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, batch: Any, block_sizes: Sequence[int], columns: Sequence[Sequence[Any]] = ()
+    ) -> None:
         self.device, self.count = batch.params[0].device, len(batch.params)
-        columns = batch.params, batch.masters, batch.exp_avgs, batch.exp_avg_sqs
+        columns = columns or [getattr(batch, name) for name in _ADAM_COLUMNS]
         rows = [
             [0 if tensor is None else tensor.data_ptr() for tensor in column] or [0] * self.count
-            for column in (*columns, batch.max_exp_avg_sqs, batch.steps)
+            for column in columns
         ]
         sizes = [param.numel() for param in batch.params]
         firsts = [list(accumulate((-(-n // b) for n in sizes), initial=0)) for b in block_sizes]
@@ -32,7 +36,7 @@ class AddressTable:
         self._staged_rows, self.rows = self._upload([*rows, sizes, *firsts])
         self._grad_addresses: list[int] = []
 
-    def grads(self, batch: AdamTensors) -> Tensor:
+    def grads(self, batch: Any) -> Tensor:
         """The gradients' addresses, which are uploaded again only if they have moved."""
         addresses = list(map(Tensor.data_ptr, batch.grads))
         if addresses != self._grad_addresses:

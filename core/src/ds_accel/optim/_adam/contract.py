@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.contracts import Op
+from ds_accel.optim._adam.lean_state import decode_lean_state
 from ds_accel.optim._rule import State, UpdateKernel, UpdateRule
 from ds_accel.tensors import FLOATS
 
@@ -131,7 +132,11 @@ ADAM = Op(
 )
 
 _MOMENTS = {"exp_avg": State(), "exp_avg_sq": State()}
-PLAIN_RULE = UpdateRule("Adam", ADAM, AdamTensors, _MOMENTS)
+PLAIN_RULE = UpdateRule("Adam", ADAM, AdamTensors, _MOMENTS, convert=decode_lean_state)
 AMSGRAD_RULE = UpdateRule(
-    "Adam", ADAM, AdamTensors, {**_MOMENTS, "max_exp_avg_sq": State(optional=True)}
+    "Adam",
+    ADAM,
+    AdamTensors,
+    {**_MOMENTS, "max_exp_avg_sq": State(optional=True)},
+    convert=decode_lean_state,
 )

@@ -1,4 +1,4 @@
-"""`adam`, which takes every tensor of a batch in one call, and `bare_adam`."""
+"""`adam` and `lean_adamw`, which take every tensor of a batch in one call, and `bare_adam`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def _addresses(tensors: Sequence[Tensor]) -> Table | None:
 
 
 class NativeAdam(AdamKernel):
+    _entry = "adam_update"
+
     def __init__(self, native: Native, batch: AdamTensors) -> None:
         columns: dict[str, Any] = batch._asdict()
         del columns["grads"]  # they move from step to step
@@ -38,13 +40,12 @@ class NativeAdam(AdamKernel):
 
     def sum_squares(self, batch: AdamTensors) -> Tensor:
         result = torch.empty((), dtype=torch.float64, device="cpu")
-        self._native.adam_sum_squares(
-            grads=_addresses(batch.grads), result=result, **self._tables
-        )()
+        sizes = {name: self._tables[name] for name in ("count", "starts", "grad_dtype")}
+        self._native.adam_sum_squares(grads=_addresses(batch.grads), result=result, **sizes)()
         return result
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
-        self._native.adam_update(
+        getattr(self._native, self._entry)(
             grads=_addresses(batch.grads),
             lr=float(config.lr),
             beta1=config.beta1,
@@ -57,7 +58,11 @@ class NativeAdam(AdamKernel):
         )()
 
 
-adam = NativeAdam
+class NativeLeanAdamW(NativeAdam):
+    _entry = "lean_adamw"
+
+
+adam, lean_adamw = NativeAdam, NativeLeanAdamW
 
 
 def bare_adam(

@@ -19,6 +19,7 @@ from ds_accel.host import HostAccelerator
 from ds_train import _buffers
 from ds_train._checkpoint import opened
 from ds_train._cli.optimizers import set_up
+from ds_train._cli.options import ADAMWS
 from ds_train._cli.report import Report
 from ds_train._cli.task import IGNORED, Batch, Task
 from ds_train._process_group import on_every_rank
@@ -49,14 +50,16 @@ class _Run:
             self.model, self.optimizer = set_up(task, dtype, options)
         except ValueError as error:  # about the user's weights, or a model that cannot be sharded
             raise DsAccelError(str(error)) from error
-        self.on_ddp = options.optimizer == "adamw" and options.stage < 2
-        self.talks_itself = options.optimizer != "adamw"
+        self.talks_itself = options.optimizer not in ADAMWS
+        self.on_ddp = not self.talks_itself and options.stage < 2
+        is_lean = options.optimizer == "lean-adamw"
         method = options.optimizer if self.talks_itself else f"stage {options.stage}"
-        setup = f"{method}, {options.dtype}{', offload' * options.offload}, "
+        setup = f"{method}, {options.dtype}{', lean' * is_lean}{', offload' * options.offload}, "
         if self.talks_itself:
             kernel = ops.selected_kernel("compress_signs", self.device, torch.float32)
         else:
-            kernel = ops.selected_kernel("adam", "cpu" if options.offload else self.device, dtype)
+            home = "cpu" if options.offload else self.device
+            kernel = ops.selected_kernel("lean_adamw" if is_lean else "adam", home, dtype)
         self.parameter_count = sum(param.numel() for param in self.model.parameters())
         heading = {
             "device": f"{accelerator.name} ({accelerator.device_description()})",

@@ -11,6 +11,7 @@ import torch
 import ds_accel
 import ds_train
 from ds_train import _placement
+from ds_train._cli.options import ADAMWS
 from ds_train._cli.task import Task
 from ds_train._process_group import local
 from ds_train._weights import Weights
@@ -19,12 +20,13 @@ from ds_train._weights import Weights
 def set_up(task: Task, dtype: torch.dtype, options: argparse.Namespace) -> tuple[Any, Any]:
     model, weights = task.model(), task.weights
     settings = {"lr": options.lr, "max_grad_norm": options.max_grad_norm, "weight_decay": 0.01}
-    if options.optimizer == "adamw":
+    if options.optimizer in ADAMWS:
         return ds_train.prepare(
             model,
             options.stage,
             dtype,
             options.offload,
+            optimizer=ds_train.LeanAdamW if options.optimizer == "lean-adamw" else None,
             weights=weights,
             find_unused_parameters=task.may_leave_parameters_unused,
             **settings,

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ds_train._checkpoint_folder import MANIFEST
 
-OPTIMIZERS = ("adamw", "lamb", "onebit-adam", "onebit-lamb", "zero-one-adam")
+ADAMWS = ("adamw", "lean-adamw")  # these go through prepare()
+OPTIMIZERS = (*ADAMWS, "lamb", "onebit-adam", "onebit-lamb", "zero-one-adam")
+_OPTIMIZER_HELP = "lean-adamw keeps 8-bit state, and the last three compress what ranks exchange"
 
 
 def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -51,7 +53,7 @@ def add_shared(parser: argparse.ArgumentParser, rates: str, intervals: str = "")
     add("--steps", type=count, help="optimizer steps")
     add("--batch-size", type=count, help="examples in a step, over all ranks")
     add("--accumulate", type=count, default=1, help="passes into which a rank splits its share")
-    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="the last three compress")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help=_OPTIMIZER_HELP)
     add("--freeze-step", type=count, help="when compression sets in; else a sixth of the way")
     add("--lr", type=positive, help=f"peak learning rate; else {rates}")
     add("--max-grad-norm", type=positive, default=1.0, help="clip gradients to this norm")
@@ -81,9 +83,9 @@ def shared_mistake(options: argparse.Namespace) -> str | None:
         return (
             f"--batch-size must be at least ranks x --accumulate, or {ranks * options.accumulate}"
         )
-    if options.optimizer != "adamw" and (options.stage or options.offload):
+    if options.optimizer not in ADAMWS and (options.stage or options.offload):
         return f"--optimizer {options.optimizer} cannot be sharded or offloaded; use --stage 0"
-    if options.freeze_step and options.optimizer in ("adamw", "lamb"):
+    if options.freeze_step and options.optimizer in (*ADAMWS, "lamb"):
         return f"--freeze-step is for the optimizers that compress, not {options.optimizer}"
     resumes_there = (
         options.resume and options.save and options.resume.resolve() == options.save.resolve()

@@ -10,12 +10,18 @@ import torch
 from torch.optim import Optimizer
 
 from ds_accel.optim import FusedAdam, FusedAdamW
-from ds_train._offload import CPUAdam
+from ds_train._lean.optimizer import LeanAdamW
+from ds_train._offload import CPUAdam, CPULeanAdamW
 from ds_train._optimizers import checks
 from ds_train._optimizers.adapted import AdaptedOptimizer
 from ds_train._optimizers.parts import Groups, listed
 
 __all__ = ["AdaptedOptimizer", "Recipe"]
+
+_OFFLOADED: dict[Any, Any] = {
+    **dict.fromkeys((FusedAdam, FusedAdamW, CPUAdam), CPUAdam),
+    **dict.fromkeys((LeanAdamW, CPULeanAdamW), CPULeanAdamW),
+}
 
 
 class Recipe:
@@ -38,10 +44,11 @@ class Recipe:
         factory = factory or FusedAdamW
         if offload and factory is FusedAdamW:
             options = {"weight_decay": 1e-2, "decoupled_weight_decay": True, **options}
-        if offload and factory not in (FusedAdam, FusedAdamW, CPUAdam):
-            raise ValueError("offload=True steps with our Adam; leave out optimizer= or offload=")
-        chosen: Callable[..., Any] = CPUAdam if offload else factory
-        self._factory = functools.partial(chosen, **options)
+        if offload and factory not in list(_OFFLOADED):
+            raise ValueError(
+                "offload=True steps with our Adam or LeanAdamW; leave out optimizer= or offload="
+            )
+        self._factory = functools.partial(_OFFLOADED[factory] if offload else factory, **options)
 
     def check(self, groups: Groups, stage: int, has_bf16: bool) -> None:
         """Raise unless `build` will work. The model is left as it is."""

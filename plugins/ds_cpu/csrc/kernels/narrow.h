@@ -1,0 +1,55 @@
+/* Integers in 32-bit lanes, to and from bytes and halves in memory. Stored values must fit. */
+#pragma once
+
+#include "simd.h"
+
+#if defined(DS_ISA_AVX512)
+DS_INLINE uvec load_bytes(const uint8_t *from) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)); }
+DS_INLINE ivec load_signed_bytes(const int8_t *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
+}
+DS_INLINE void store_32_halves(void *to, const ivec x[2]) {
+    __m512i packed = _mm512_packus_epi32((__m512i)x[0], (__m512i)x[1]);
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+}
+DS_INLINE void store_32_bytes(void *to, const ivec x[2], int is_signed) {
+    __m512i halves = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]);
+    __m512i bytes = is_signed ? _mm512_packs_epi16(halves, halves) : _mm512_packus_epi16(halves, halves);
+    ivec order = {0, 4, 8, 12, 1, 5, 9, 13};
+    _mm256_storeu_si256(to, _mm512_castsi512_si256(_mm512_permutexvar_epi32((__m512i)order, bytes)));
+}
+
+#elif defined(DS_ISA_AVX2)
+DS_INLINE uvec load_bytes(const uint8_t *from) { return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from)); }
+DS_INLINE ivec load_signed_bytes(const int8_t *from) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
+}
+DS_INLINE void store_32_halves(void *to, const ivec x[4]) {
+    for (int k = 0; k < 2; k++) {
+        __m256i packed = _mm256_packus_epi32((__m256i)x[2 * k], (__m256i)x[2 * k + 1]);
+        _mm256_storeu_si256((__m256i *)to + k, _mm256_permute4x64_epi64(packed, 0xd8));
+    }
+}
+DS_INLINE void store_32_bytes(void *to, const ivec x[4], int is_signed) {
+    __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    __m256i bytes = is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+#else
+DS_INLINE uvec load_bytes(const uint8_t *from) { return (uvec){from[0], from[1], from[2], from[3]}; }
+DS_INLINE ivec load_signed_bytes(const int8_t *from) { return (ivec){from[0], from[1], from[2], from[3]}; }
+DS_INLINE void store_32_halves(void *to, const ivec x[8]) {
+    for (int k = 0; k < 8; k++) {
+        hvec halves = shorten((uvec)x[k]);
+        memcpy((uint16_t *)to + 4 * k, &halves, sizeof halves);
+    }
+}
+DS_INLINE void store_32_bytes(void *to, const ivec x[8], int is_signed) {
+    int32_t values[32];
+    (void)is_signed;
+    memcpy(values, x, sizeof values);
+    for (int k = 0; k < 32; k++) ((uint8_t *)to)[k] = values[k];
+}
+#endif

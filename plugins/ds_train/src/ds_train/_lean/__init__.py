@@ -1,0 +1,1 @@
+"""`LeanAdamW`: its optimizer, its op, and the encoding of its state."""
