@@ -1,7 +1,8 @@
 /* An AdamW step on 8-bit state, in the format that docs/lean-adamw.md describes.
  *
  * A tile is LANES groups, so that what each group needs once is computed for all in one vector.
- * Its moments wait in the cache, as floats, until their groups' ranges are known. */
+ * Its moments wait in the cache, as floats, until their groups' ranges are known. It is visited in
+ * several short loops, since a processor cannot overlap the iterations of a long one. */
 #include "adam.h"
 #include "bytes.h"
 #include "maths.h"
@@ -34,145 +35,192 @@ typedef struct {
 
 /* What is added before rounding down, for each place in a group. */
 typedef struct {
-    ivec exp_avg[VECTORS], exp_avg_sq[VECTORS], weight[VECTORS];
+    ivec exp_avg[VECTORS], weight[VECTORS];
+    ivec exp_avg_sq[8][VECTORS]; /* for each shift from 16 */
 } rounding_noise;
 
+/* Each group's ranges wait in a vector until those of all groups can be merged at once. */
 typedef struct {
-    vec exp_avg[LANES][VECTORS], exp_avg_sq[LANES][VECTORS];
-    vec lowest[LANES], highest[LANES], largest[LANES]; /* each group's, before lanes are merged */
+    vec exp_avg[LANES][VECTORS], exp_avg_sq[LANES][VECTORS], updates[LANES][VECTORS];
+    vec lowest[LANES], highest[LANES], largest[LANES];
+    int32_t shift[LANES], base[LANES];
+    float gap[LANES];
 } tile;
 
 static void make_noise(rounding_noise *noise, float step) {
     for (int k = 0; k < VECTORS; k++) {
         uvec counts = (uint32_t)step + 1000003 * (uvec)(lane_numbers() + k * LANES);
         noise->exp_avg[k] = (ivec)(counts * 0x6a09e667 >> 16);
-        noise->exp_avg_sq[k] = (ivec)(counts * 0x9e3779b9 >> 9);
+        for (int n = 0; n < 8; n++) noise->exp_avg_sq[n][k] = (ivec)(counts * 0x9e3779b9 >> (16 - n));
         noise->weight[k] = (ivec)(counts * 0xbb67ae85 >> 24);
     }
 }
 
-/* Lane i of the result is the highest, or the lowest, of x[i]. It overwrites x. */
-DS_INLINE vec lane_extremes(vec x[LANES], int highest) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
+/* Of floats without a sign. Their bits are compared, so a NaN is above infinity. */
+DS_INLINE vec higher(vec a, vec b) { return (vec)larger_integers((ivec)a, (ivec)b); }
+DS_INLINE vec lower(vec a, vec b) { return (vec)smaller_integers((ivec)a, (ivec)b); }
+DS_INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
+/* Lane i of the result is the highest, or the lowest, of x[i]. */
+DS_INLINE ivec lane_extremes(const vec x[LANES], int highest) {
+    vec merged[LANES / 2];
+    UNROLLED for (int half = LANES / 2; half; half /= 2, x = merged)
         UNROLLED for (int k = 0; k < half; k++) {
             vec a = zip(x[k], x[k + half], 0), b = zip(x[k], x[k + half], 1);
-            x[k] = highest ? at_least(a, b) : at_most(a, b);
+            merged[k] = highest ? higher(a, b) : lower(a, b);
         }
-    return x[0];
+    return (ivec)merged[0];
 }
 
-DS_INLINE vec load_weight(lean_tensors t, int dtype, int64_t at) {
-    vec weight = load(t.param, dtype, at, LANES);
-    if (dtype == DS_F32) return weight;
-    ivec joined = (ivec)((uvec)weight + ((uvec)load_signed_bytes(t.remainder + at) << 8));
-    /* A zero or an infinity that the user has written takes no remainder. */
-    return choose((joined & 0x7fffffff) < ROUNDS_TO_INFINITY, (vec)joined, weight);
-}
+DS_INLINE void keep(void *to, ivec x) { memcpy(to, &x, sizeof x); }
+DS_INLINE ivec spread(int32_t value) { return (ivec){0} + value; }
 
-DS_INLINE void store_weights(lean_tensors t, int dtype, int64_t at, const vec weights[VECTORS],
-                             const rounding_noise *noise) {
-    if (dtype == DS_F32) {
-        memcpy((float *)t.param + at, weights, GROUP * sizeof(float));
-        return;
+DS_INLINE void update_moments(lean_tensors t, ds_adam_scalars s, int grad_dtype, int64_t start,
+                              tile *restrict held, int group) {
+    ivec shift = spread(held->shift[group]), base = spread(held->base[group]);
+    vec lowest = {0}, highest = {0};
+    UNROLLED for (int k = 0; k < VECTORS; k++) {
+        int64_t at = start + k * LANES;
+        ivec code = (ivec)load_bytes(t.exp_avg_sq_code + at);
+        uvec bits = (uvec)zero_unless(code, (ivec)((uvec)base + (uvec)shift_left(code, shift)));
+        vec unit = (vec)(((bits >> 24) + 64) << 23);
+        vec exp_avg = __builtin_convertvector(load_signed_bytes(t.exp_avg_code + at), vec) * held->gap[group];
+        vec grad = load(t.grad, grad_dtype, at, LANES) * s.grad_factor;
+        vec exp_avg_sq = magnitude((vec)bits * s.beta2 + grad * s.rest2 * grad);
+        held->exp_avg[group][k] = exp_avg * unit + grad * s.rest1;
+        held->exp_avg_sq[group][k] = exp_avg_sq;
+        lowest = k ? lower(lowest, exp_avg_sq) : exp_avg_sq;
+        highest = k ? higher(highest, exp_avg_sq) : exp_avg_sq;
     }
+    held->lowest[group] = lowest, held->highest[group] = highest;
+}
+
+DS_INLINE void update_weights(lean_tensors t, ds_adam_scalars s, const rounding_noise *noise, int dtype,
+                              int64_t start, const vec updates[VECTORS]) {
     ivec halves[VECTORS], remainders[VECTORS];
     UNROLLED for (int k = 0; k < VECTORS; k++) {
+        int64_t at = start + k * LANES;
+        vec weight = load(t.param, dtype, at, LANES);
+        if (dtype == DS_F32) {
+            store(t.param, DS_F32, at, LANES, weight * s.keep - updates[k]);
+            continue;
+        }
+        vec joined = (vec)((uvec)weight + ((uvec)load_signed_bytes(t.remainder + at) << 8));
+        /* A zero or an infinity that the user has written takes no remainder. */
+        weight = if_below((ivec)magnitude(joined), ROUNDS_TO_INFINITY, joined, weight) * s.keep - updates[k];
         /* Only a NaN can have bits that would carry into the sign. */
-        uvec bits = (uvec)choose(weights[k] != weights[k], splat(NAN), weights[k]) + (uvec)noise->weight[k];
+        uvec bits = (uvec)if_number(weight, splat(NAN)) + (uvec)noise->weight[k];
         halves[k] = (ivec)((bits + 0x8000) >> 16);
         remainders[k] = (ivec)(bits >> 8 & 0xff);
     }
-    store_32_halves((uint16_t *)t.param + at, halves);
-    store_32_bytes(t.remainder + at, remainders, 0);
+    if (dtype == DS_F32) return;
+    store_32_halves((uint16_t *)t.param + start, halves);
+    store_32_bytes(t.remainder + start, remainders, 0);
 }
 
-/* Decodes and steps one group, stores its weights, and leaves its moments in the tile. */
-DS_INLINE void step_group(lean_tensors t, ds_adam_scalars s, const rounding_noise *noise, int param_dtype,
-                          int grad_dtype, int64_t start, tile *restrict out, int group) {
-    uvec word = (uvec){0} + t.scale[start / GROUP], shift = word >> 8 & 0xff;
-    uvec base = (word & 0xffff0000) - (((uvec){0} + 1) << shift);
-    vec gap = (vec)((word & 0xff) << 23), lowest = splat(INFINITY), highest = splat(0), weights[VECTORS];
+/* For a group with a second moment that is too small for a code, or is not finite. */
+DS_INLINE void drop_extremes(tile *restrict held, int group) {
+    vec lowest = splat(INFINITY), highest = splat(0);
     UNROLLED for (int k = 0; k < VECTORS; k++) {
-        int64_t at = start + k * LANES;
-        uvec code = load_bytes(t.exp_avg_sq_code + at), bits = (base + (code << shift)) & ~(uvec)(code == 0);
-        vec unit = (vec)(((bits >> 24) + 64) << 23);
-        vec exp_avg = __builtin_convertvector(load_signed_bytes(t.exp_avg_code + at), vec) * gap * unit;
-        vec grad = load(t.grad, grad_dtype, at, LANES) * s.grad_factor;
-        exp_avg = exp_avg * s.beta1 + grad * s.rest1;
-        vec exp_avg_sq = (vec)bits * s.beta2 + grad * s.rest2 * grad;
-        weights[k] = load_weight(t, param_dtype, at) * s.keep -
-            exp_avg * s.step_size / (root(exp_avg_sq) * s.bias_correction2_rsqrt + s.eps);
-
-        exp_avg_sq = at_most(exp_avg_sq, splat(INFINITY));
-        ivec is_kept = exp_avg_sq >= SMALLEST_SQUARE;
-        out->exp_avg[group][k] = (vec)((ivec)exp_avg & is_kept & (exp_avg_sq < INFINITY));
-        out->exp_avg_sq[group][k] = exp_avg_sq = (vec)((ivec)exp_avg_sq & is_kept);
-        lowest = at_most(lowest, choose(is_kept, exp_avg_sq, splat(INFINITY)));
-        highest = at_least(highest, exp_avg_sq);
+        vec squares = lower(held->exp_avg_sq[group][k], splat(INFINITY));
+        ivec is_kept = squares >= SMALLEST_SQUARE;
+        held->exp_avg[group][k] = (vec)((ivec)held->exp_avg[group][k] & is_kept & (squares < INFINITY));
+        held->exp_avg_sq[group][k] = squares = (vec)((ivec)squares & is_kept);
+        lowest = lower(lowest, choose(is_kept, squares, splat(INFINITY)));
+        highest = higher(highest, squares);
     }
-    store_weights(t, param_dtype, start, weights, noise);
-    out->lowest[group] = lowest, out->highest[group] = highest;
+    held->lowest[group] = lowest, held->highest[group] = highest;
 }
 
 /* Stores a group's second moments, and divides its first ones by their units. */
-DS_INLINE void encode_squares(uint8_t *codes, const rounding_noise *noise, int32_t group_shift,
-                              int32_t group_base, tile *restrict in, int group) {
-    ivec shift = (ivec){0} + group_shift, base = (ivec){0} + group_base, found[VECTORS];
-    vec largest = splat(0);
+DS_INLINE void encode_squares(uint8_t *codes, const rounding_noise *noise, tile *restrict held, int group) {
+    ivec shift = spread(held->shift[group]), base = spread(held->base[group]), found[VECTORS];
+    ivec to_unit = 24 - shift;
+    const ivec *added = noise->exp_avg_sq[held->shift[group] - 16];
+    vec largest = {0};
     UNROLLED for (int k = 0; k < VECTORS; k++) {
-        ivec bits = (ivec)in->exp_avg_sq[group][k];
-        ivec steps = (bits + (noise->exp_avg_sq[k] >> (23 - shift))) >> shift;
-        found[k] = larger_integers(steps - base, (ivec){0});
-        vec ratio = in->exp_avg[group][k] *= (vec)((190 - (steps << shift >> 24)) << 23);
-        largest = at_least(largest, (vec)((uvec)ratio & 0x7fffffff));
+        ivec steps = shift_right((ivec)held->exp_avg_sq[group][k] + added[k], shift);
+        found[k] = steps - base; /* negative for a zero, which the store raises to 0 */
+        vec ratio = held->exp_avg[group][k] *= (vec)((190 - shift_right(steps, to_unit)) << 23);
+        largest = k ? higher(largest, magnitude(ratio)) : magnitude(ratio);
     }
     store_32_bytes(codes, found, 0);
-    in->largest[group] = largest;
+    held->largest[group] = largest;
 }
+
+DS_INLINE void encode_ratios(int8_t *codes, const rounding_noise *noise, const tile *held, int group) {
+    ivec found[VECTORS];
+    UNROLLED for (int k = 0; k < VECTORS; k++) {
+        ivec fixed = __builtin_convertvector(held->exp_avg[group][k] * held->gap[group], ivec);
+        found[k] = (fixed + noise->exp_avg[k]) >> 16;
+    }
+    store_32_bytes(codes, found, 1);
+}
+
+/* Asks for the same group of the next tile. The loops share this out, to keep memory busy. */
+DS_INLINE void fetch_next(const void *base, int dtype, int64_t at) {
+    for (int byte = 0; byte < GROUP * ds_element_size(dtype); byte += 64)
+        __builtin_prefetch((const void *)((uintptr_t)base + (at + 1024) * ds_element_size(dtype) + byte));
+}
+
+#define EACH_GROUP for (int64_t group = 0, at = start; group < groups; group++, at += GROUP)
 
 DS_INLINE void step_tile(lean_tensors t, ds_adam_scalars s, const rounding_noise *noise, int param_dtype,
                          int grad_dtype, int64_t start, int groups) {
     tile held;
-    for (int group = 0; group < groups; group++) {
-        int64_t at = start + group * GROUP;
-        fetch_ahead(t.param, param_dtype, at + TILE), fetch_ahead(t.grad, grad_dtype, at + TILE);
-        if (param_dtype == DS_F32) fetch_ahead(t.param, DS_F32, at + TILE + 16);
-        if (grad_dtype == DS_F32) fetch_ahead(t.grad, DS_F32, at + TILE + 16);
-        if (param_dtype != DS_F32) fetch_ahead(t.remainder, DS_I8, at);
-        step_group(t, s, noise, param_dtype, grad_dtype, at, &held, group);
-    }
+    uint32_t *scales = t.scale + start / GROUP;
+    ivec words = {0};
+    if (groups == LANES) memcpy(&words, scales, sizeof words);
+    else memcpy(&words, scales, groups * sizeof *scales);
+    fetch_ahead(scales, DS_I32, 0);
+    keep(held.shift, words >> 8 & 31);
+    keep(held.base, (words & ~0xffff) - shift_left(spread(1), words >> 8 & 31));
+    keep(held.gap, (ivec)((vec)((words & 0xff) << 23) * s.beta1)); /* exact: it is a power of two */
     for (int group = groups; group < LANES; group++)
-        held.lowest[group] = held.highest[group] = held.largest[group] = splat(0);
+        held.lowest[group] = held.highest[group] = held.largest[group] = splat(1);
 
-    ivec highest = (ivec)lane_extremes(held.highest, 1), shift = (ivec){0} + 16;
-    ivec lowest = (ivec)at_most(lane_extremes(held.lowest, 0), (vec)highest);
+    EACH_GROUP {
+        fetch_next(t.grad, grad_dtype, at);
+        update_moments(t, s, grad_dtype, at, &held, group);
+    }
+    EACH_GROUP {
+        fetch_next(t.param, param_dtype, at);
+        UNROLLED for (int k = 0; k < VECTORS; k++)
+            held.updates[group][k] = held.exp_avg[group][k] * s.step_size /
+                (root(held.exp_avg_sq[group][k]) * s.bias_correction2_rsqrt + s.eps);
+    }
+    ivec lowest = lane_extremes(held.lowest, 0), highest = lane_extremes(held.highest, 1);
+    if (lane_bits((lowest < (ivec)splat(SMALLEST_SQUARE)) | (highest >= (ivec)splat(INFINITY)))) {
+        EACH_GROUP drop_extremes(&held, group);
+        highest = lane_extremes(held.highest, 1);
+        lowest = smaller_integers(lane_extremes(held.lowest, 0), highest);
+    }
+    ivec shift = spread(16);
     UNROLLED for (int finer = 16; finer < 23; finer++)
         shift -= ((highest + ((1 << finer) - 1)) >> finer) - (lowest >> finer) > 254;
+    keep(held.shift, shift);
     /* A group of zeros has a lowest of 0, and must still get codes of 0. */
-    ivec base = larger_integers((lowest >> shift) - 1, (ivec){0});
-    for (int group = 0; group < groups; group++) {
-        int64_t at = start + group * GROUP;
-        fetch_ahead(t.exp_avg_sq_code, DS_U8, at);
-        encode_squares(t.exp_avg_sq_code + at, noise, shift[group], base[group], &held, group);
+    keep(held.base, larger_integers(shift_right(lowest, shift) - 1, spread(0)));
+    EACH_GROUP {
+        if (param_dtype != DS_F32) fetch_next(t.remainder, DS_I8, at);
+        update_weights(t, s, noise, param_dtype, at, held.updates[group]);
+    }
+    EACH_GROUP {
+        fetch_next(t.exp_avg_sq_code, DS_U8, at);
+        encode_squares(t.exp_avg_sq_code + at, noise, &held, group);
     }
 
     /* The sum carries into the exponent just where a code would pass 127. */
-    ivec exponent = (((ivec)lane_extremes(held.largest, 1) + 0x1ffff) >> 23) - 6;
-    exponent = larger_integers(exponent, (ivec){0} + LOWEST_EXPONENT);
-    vec to_fixed = (vec)((270 - exponent) << 23); /* which leaves 16 bits of fraction */
-    for (int group = 0; group < groups; group++) {
-        ivec codes[VECTORS];
-        fetch_ahead(t.exp_avg_code, DS_I8, start + group * GROUP);
-        UNROLLED for (int k = 0; k < VECTORS; k++) {
-            ivec fixed = __builtin_convertvector(held.exp_avg[group][k] * to_fixed[group], ivec);
-            codes[k] = (fixed + noise->exp_avg[k]) >> 16;
-        }
-        store_32_bytes(t.exp_avg_code + start + group * GROUP, codes, 1);
+    ivec exponent = ((lane_extremes(held.largest, 1) + 0x1ffff) >> 23) - 6;
+    exponent = larger_integers(exponent, spread(LOWEST_EXPONENT));
+    keep(held.gap, (270 - exponent) << 23); /* its inverse now, leaving 16 bits of fraction */
+    EACH_GROUP {
+        fetch_next(t.exp_avg_code, DS_I8, at);
+        encode_ratios(t.exp_avg_code + at, noise, &held, group);
     }
-    ivec words = lowest >> shift << shift | shift << 8 | exponent;
-    fetch_ahead(t.scale, DS_I32, start / GROUP);
-    if (groups == LANES) memcpy(t.scale + start / GROUP, &words, sizeof words);
-    else memcpy(t.scale + start / GROUP, &words, groups * sizeof(uint32_t));
+    words = shift_left(shift_right(lowest, shift), shift) | shift << 8 | exponent;
+    if (groups == LANES) memcpy(scales, &words, sizeof words);
+    else memcpy(scales, &words, groups * sizeof *scales);
 }
 
 DS_INLINE void step_typed(lean_tensors t, ds_adam_scalars s, const rounding_noise *noise, int param_dtype,
