@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -110,6 +111,31 @@ class Unit:
             modules = [info.module, *info.shared_modules]
             for place in zip(modules, [info.param_name, *info.shared_param_names], strict=True):
                 yield place, param.sharded_param
+
+    def gather_into(self, allocate: Callable[[list[int]], list[torch.UntypedStorage]]) -> None:
+        """Take the memory for the gathered weights from `allocate(sizes)`, if torch allows it."""
+        methods = "alloc_all_gather_outputs", "free_unsharded_param"
+        if not hasattr(torch.UntypedStorage, "_swap_data_ptr_") or not all(
+            hasattr(param, name) for param in self._params for name in methods
+        ):
+            return
+        outputs = [param.all_gather_outputs[0] for param in self._params]
+        storages = [output.untyped_storage() for output in outputs]
+
+        # Autograd has saved views of these storages, so it is their contents that are exchanged.
+        def fill(number: int) -> None:
+            if storages[number].nbytes() < outputs[number].nbytes:
+                memory = allocate([output.nbytes for output in outputs])
+                for storage, new in zip(storages, memory, strict=True):
+                    if not storage.nbytes():
+                        storage._swap_data_ptr_(new)
+
+        def free(number: int) -> None:
+            storages[number]._swap_data_ptr_(torch.UntypedStorage(0, device="cpu"))
+
+        for number, param in enumerate(self._params):
+            for name, method in zip(methods, (fill, free), strict=True):
+                setattr(param, name, functools.partial(method, number))
 
     def before_forward(self, args: Any, kwargs: Any) -> Any:
         if self._hidden:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from ds_accel import DsAccelError
 from ds_train import _internals
 from ds_train._internals import fsdp
+from ds_train._sharded.host_memory import Pool
 
 DIFFERENT_UNITS = (
     "ranks ran different blocks of the model, which stages 2 and 3 cannot shard apart; make the "
@@ -36,31 +36,22 @@ def explaining_mismatch(explanation: str = DIFFERENT_UNITS) -> Iterator[None]:
 class Communication:
     """`route` is a hash of the collectives so far. FSDP trusts it to be the same on all ranks."""
 
-    def __init__(self, modules: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, units: Sequence[fsdp.Unit], device: torch.device) -> None:
         self.route = 0
-        self._storages: list[torch.UntypedStorage] = []
-        for number, module in enumerate(modules, start=1):
+        buffers, weights = Pool(), Pool()
+        is_stage_2 = not any(unit.frees_after_forward for unit in units)
+        for number, unit in enumerate(units, start=1):
             gather = _Recorded(fsdp.DefaultAllGather(), self, 2 * number)
             scatter = _Recorded(fsdp.DefaultReduceScatter(), self, 2 * number + 1)
             if device.type == "cpu" and _internals.counts_uses():
-                gather.allocators = itertools.repeat(self._allocate)
+                gather.allocators = itertools.repeat(buffers.tensor)
                 # A reduction asks for its input and then its output. That one lives on as the
-                # gradients, so it is left to malloc, where it can replace weights just freed.
-                scatter.allocators = itertools.cycle([self._allocate, next(scatter.allocators)])
-            module.set_custom_all_gather(gather)
-            module.set_custom_reduce_scatter(scatter)
-
-    def _allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Devices have a caching allocator, but malloc often cannot reuse an aligned hole of the
-        same size, so the heap would grow by whole models."""
-        needed = math.prod(size) * dtype.itemsize
-        for storage in self._storages:
-            if storage.nbytes() == needed and _internals.is_unused(storage):
-                break
-        else:
-            storage = torch.UntypedStorage(needed, device=device)
-            self._storages.append(storage)
-        return torch.empty(0, dtype=dtype, device=device).set_(storage).view(*size)
+                # gradients, in the place of weights that the backward pass has just freed.
+                scatter.allocators = itertools.cycle([buffers.tensor, weights.borrow])
+                if is_stage_2:
+                    unit.gather_into(weights.storages)
+            unit.module.set_custom_all_gather(gather)
+            unit.module.set_custom_reduce_scatter(scatter)
 
 
 class _Recorded:

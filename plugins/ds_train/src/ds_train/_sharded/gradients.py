@@ -31,7 +31,7 @@ class Gradients:
     def __init__(self, units: Sequence[Unit], device: torch.device, checks: bool) -> None:
         self._units, self._device = units, device
         self.checks = checks and dist.get_world_size() > 1
-        self._communication = Communication([unit.module for unit in units], device)
+        self._communication = Communication(units, device)
         self._fills_gaps = self.checks and units[0].fill_gaps()
         self._nodes = [
             {
