@@ -56,7 +56,7 @@ static void make_noise(rounding_noise *noise, float step) {
     }
 }
 
-/* Of floats without a sign. Their bits are compared, so a NaN is above infinity. */
+/* Of floats from 0 up. Their bits are compared, so a NaN is above infinity or below 0. */
 DS_INLINE vec higher(vec a, vec b) { return (vec)larger_integers((ivec)a, (ivec)b); }
 DS_INLINE vec lower(vec a, vec b) { return (vec)smaller_integers((ivec)a, (ivec)b); }
 DS_INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
@@ -86,7 +86,7 @@ DS_INLINE void update_moments(lean_tensors t, ds_adam_scalars s, int grad_dtype,
         vec unit = (vec)(((bits >> 24) + 64) << 23);
         vec exp_avg = __builtin_convertvector(load_signed_bytes(t.exp_avg_code + at), vec) * held->gap[group];
         vec grad = load(t.grad, grad_dtype, at, LANES) * s.grad_factor;
-        vec exp_avg_sq = magnitude((vec)bits * s.beta2 + grad * s.rest2 * grad);
+        vec exp_avg_sq = (vec)bits * s.beta2 + grad * s.rest2 * grad;
         held->exp_avg[group][k] = exp_avg * unit + grad * s.rest1;
         held->exp_avg_sq[group][k] = exp_avg_sq;
         lowest = k ? lower(lowest, exp_avg_sq) : exp_avg_sq;
@@ -96,7 +96,7 @@ DS_INLINE void update_moments(lean_tensors t, ds_adam_scalars s, int grad_dtype,
 }
 
 DS_INLINE void update_weights(lean_tensors t, ds_adam_scalars s, const rounding_noise *noise, int dtype,
-                              int64_t start, const vec updates[VECTORS]) {
+                              int grad_dtype, int64_t start, const vec updates[VECTORS]) {
     ivec halves[VECTORS], remainders[VECTORS];
     UNROLLED for (int k = 0; k < VECTORS; k++) {
         int64_t at = start + k * LANES;
@@ -108,8 +108,9 @@ DS_INLINE void update_weights(lean_tensors t, ds_adam_scalars s, const rounding_
         vec joined = (vec)((uvec)weight + ((uvec)load_signed_bytes(t.remainder + at) << 8));
         /* A zero or an infinity that the user has written takes no remainder. */
         weight = if_below((ivec)magnitude(joined), ROUNDS_TO_INFINITY, joined, weight) * s.keep - updates[k];
-        /* Only a NaN can have bits that would carry into the sign. */
-        uvec bits = (uvec)if_number(weight, splat(NAN)) + (uvec)noise->weight[k];
+        /* Only a NaN from a wider gradient can have bits that would carry into the sign. */
+        if (grad_dtype != DS_BF16) weight = if_number(weight, splat(NAN));
+        uvec bits = (uvec)weight + (uvec)noise->weight[k];
         halves[k] = (ivec)((bits + 0x8000) >> 16);
         remainders[k] = (ivec)(bits >> 8 & 0xff);
     }
@@ -122,7 +123,7 @@ DS_INLINE void update_weights(lean_tensors t, ds_adam_scalars s, const rounding_
 DS_INLINE void drop_extremes(tile *restrict held, int group) {
     vec lowest = splat(INFINITY), highest = splat(0);
     UNROLLED for (int k = 0; k < VECTORS; k++) {
-        vec squares = lower(held->exp_avg_sq[group][k], splat(INFINITY));
+        vec squares = lower(magnitude(held->exp_avg_sq[group][k]), splat(INFINITY));
         ivec is_kept = squares >= SMALLEST_SQUARE;
         held->exp_avg[group][k] = (vec)((ivec)held->exp_avg[group][k] & is_kept & (squares < INFINITY));
         held->exp_avg_sq[group][k] = squares = (vec)((ivec)squares & is_kept);
@@ -203,7 +204,7 @@ DS_INLINE void step_tile(lean_tensors t, ds_adam_scalars s, const rounding_noise
     keep(held.base, larger_integers(shift_right(lowest, shift) - 1, spread(0)));
     EACH_GROUP {
         if (param_dtype != DS_F32) fetch_next(t.remainder, DS_I8, at);
-        update_weights(t, s, noise, param_dtype, at, held.updates[group]);
+        update_weights(t, s, noise, param_dtype, grad_dtype, at, held.updates[group]);
     }
     EACH_GROUP {
         fetch_next(t.exp_avg_sq_code, DS_U8, at);
