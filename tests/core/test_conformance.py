@@ -25,7 +25,8 @@ def test_the_cpu_plugin_conforms_on_hardware(capsys):
     results = json.loads(capsys.readouterr().out)["results"]
     passed = {result["subject"] for result in results if result["status"] == "passed"}
     with_dots = len(PRODUCTS) * sum(probe_variant(v).state == "ready" for v in _DOT_VARIANTS)
-    assert len(passed) == 2 + 3 * (len(built_in_ops()) * len(runnable_variants()) + with_dots)
+    subjects = 3 * len(built_in_ops()) - 1  # LeanAdamW takes no fp16 parameters
+    assert len(passed) == 2 + subjects * len(runnable_variants()) + 3 * with_dots
     assert {result["where"] for result in results} == {"hardware"}
 
 

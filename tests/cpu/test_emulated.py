@@ -7,10 +7,12 @@ from importlib import import_module
 import pytest
 import torch
 
+from ds_accel import ops
 from ds_accel.conformance import cases_of
 from ds_cpu import _library
 from ds_cpu._native import DTYPE_CODES, Kernel
 from ds_cpu_plugin import _KERNELS
+from ds_train import LeanAdamW
 from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads
 from support.collectives import OPS, inputs, reduced
 from support.emulation import Emulated
@@ -19,26 +21,32 @@ from support.processes import require_programs
 from support.quantized import PRODUCTS
 
 
-def check_adam(machine, variant, dtype):
-    sizes = [1, 3, 4, 67, 20_001]
-    settings = {"lr": 0.01, "weight_decay": 0.1}
-    twins = Twins(make_params([(size,) for size in sizes], dtype), amsgrad=True, **settings)
-    twins.run(2)
-    set_grads(twins.params)
-    columns = {
-        "params": [machine.place(param) for param in twins.params],
-        "grads": [machine.place(param.grad) for param in twins.params],
-    }
-    keys = list(twins.ours.state[twins.params[0]])
-    for key in keys:
-        columns[f"{key}s"] = [machine.place(twins.ours.state[p][key]) for p in twins.params]
-    batch = {
+def columns_of(optimizer):
+    params = optimizer.param_groups[0]["params"]
+    keys = optimizer.state[params[0]]
+    state = {f"{key}s": [optimizer.state[param][key] for param in params] for key in keys}
+    return {"params": params, "grads": [param.grad for param in params], **state}
+
+
+def placed_batch(machine, optimizer, optional):
+    """Copies of the optimizer's tensors, and the arguments that describe them."""
+    columns = {k: list(map(machine.place, v)) for k, v in columns_of(optimizer).items()}
+    sizes = [param.numel() for param in columns["params"]]
+    return columns, {
         "count": len(sizes),
         "starts": machine.place(torch.tensor([0, *itertools.accumulate(sizes)])),
-        **dict.fromkeys(("param_dtype", "grad_dtype"), DTYPE_CODES[dtype]),
-        "masters": None,
+        **dict.fromkeys(("param_dtype", "grad_dtype"), DTYPE_CODES[columns["params"][0].dtype]),
+        optional: None,
         **{name: machine.table(column) for name, column in columns.items()},
     }
+
+
+def check_adam(machine, variant, dtype):
+    shapes, settings = [(1,), (3,), (4,), (67,), (20_001,)], {"lr": 0.01, "weight_decay": 0.1}
+    twins = Twins(make_params(shapes, dtype), amsgrad=True, **settings)
+    twins.run(2)
+    set_grads(twins.params)
+    columns, batch = placed_batch(machine, twins.ours, "masters")
     squares = machine.place(torch.zeros(1, dtype=torch.float64))
     config = {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "l2": 0.1, "decay": 0}
     of_grads = {name: batch[name] for name in ("count", "starts", "grads", "grad_dtype")}
@@ -49,9 +57,24 @@ def check_adam(machine, variant, dtype):
     twins.check()  # so the bits compared below are also right by float64
     exact = sum(float(param.grad.double().square().sum()) for param in twins.params)
     assert float(squares) == pytest.approx(exact, rel=1e-6)
-    assert_identical(columns["params"], twins.params)
-    for key in keys:
-        assert_identical(columns[f"{key}s"], [twins.ours.state[p][key] for p in twins.params])
+    assert_identical(columns, columns_of(twins.ours))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_lean_adamw_on_arm_gives_this_machines_bits(arm, dtype):
+    params = make_params([(4097,), (20_001,)], dtype)
+    optimizer = LeanAdamW(params)
+    with ops.pin("lean_adamw", "cpu-baseline"):
+        for step in range(3):
+            set_grads(params, 1e-3)
+            params[1].grad[::7] *= 1e-6
+            params[1].grad[:100] = 0
+            if step == 2:
+                columns, batch = placed_batch(arm, optimizer, "remainders")
+            optimizer.step()
+    config = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "l2": 0, "decay": 0.01}
+    arm.enter("neon", "lean_adamw", grad_factor=1, **config, **batch)
+    assert_identical(columns, columns_of(optimizer))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -83,7 +106,8 @@ def test_reductions_on_arm(arm, dtype, size):
         assert_identical(output, reduced(rows, op))
 
 
-MODULES = {op: module for module, ops in _KERNELS.items() for op in ops if op != "adam"}
+MODULES = {op: module for module, names in _KERNELS.items() for op in names}
+del MODULES["adam"], MODULES["lean_adamw"]  # they take tables of tensors, and are checked above
 
 
 def check_cases(machine, monkeypatch, module, op, variant, dtype):

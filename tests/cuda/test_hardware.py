@@ -1,5 +1,6 @@
 """The CUDA plugin on a real GPU. Without one, these skip."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -36,6 +37,23 @@ def test_conformance():
 def test_matches_float64(cuda, dtype, options):
     params = make_params([*SIZES, (2**20,), *[(4096,)] * 200], dtype, "cuda")
     Twins(params, FusedAdamW, torch.optim.AdamW, lr=0.01, **options).run()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("kind", [ds_train.LeanAdamW, ds_train.CPULeanAdamW])
+def test_lean_adamw_agrees_with_the_cpu(cuda, dtype, kind):
+    on_host = make_params([(4097,), (2**20,)], dtype)
+    on_device = [param.detach().cuda() for param in on_host]
+    optimizers = ds_train.LeanAdamW(on_host), kind(on_device)
+    with ops.pin("lean_adamw", "cuda-triton") if kind is ds_train.LeanAdamW else nullcontext():
+        for _ in range(4):
+            set_grads(on_host)
+            for ours, theirs in zip(on_device, on_host, strict=True):
+                ours.grad = theirs.grad.cuda()
+            optimizers[1].step()
+            with ops.pin("lean_adamw", "reference"):
+                optimizers[0].step()
+    torch.testing.assert_close(on_device, on_host, check_device=False)
 
 
 def test_huge_gradients_and_a_model_split_with_the_host():

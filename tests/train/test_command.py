@@ -21,6 +21,16 @@ def test_the_held_out_loss_falls_on_the_native_kernel(capsys):
     assert {"forward", "backward", "optimizer"} <= set(report["seconds"])
 
 
+def test_lean_adamw_trains_and_adamw_resumes_from_it(tmp_path, capsys):
+    shared = [*SMALL, "--dtype", "bf16", "--stage", "2", "--save", str(tmp_path), "--json"]
+    assert main([*shared, "--steps", "50", "--optimizer", "lean-adamw", "--offload"]) == 0
+    assert "lean" in json.loads(capsys.readouterr().out)["setup"]
+    assert json.loads((tmp_path / "checkpoint.json").read_text())["format"] == 2
+    assert main([*shared, "--steps", "100", "--resume", str(tmp_path)]) == 0
+    losses = list(json.loads(capsys.readouterr().out)["held_out_loss"].values())
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 3.1
+
+
 def test_the_users_own_text(tmp_path, capsys):
     (tmp_path / "own.txt").write_text("abcdefg" * 100)
     assert main([*SMALL, "--steps", "100", "--lr", "0.02", "--data", f"{tmp_path}/own.txt"]) == 0

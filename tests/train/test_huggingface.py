@@ -209,6 +209,22 @@ def test_two_ranks_train_and_resume_as_the_plain_trainer_does(tmp_path):
         assert torch.equal(result["weights"], second[0][name]["weights"]), name
 
 
+def test_lean_adamw_follows_adamw_and_resumes_bit_exactly(tmp_path):
+    def lean(folder):
+        trainer = make(folder, tiny_llama().bfloat16(), **SAVING)
+        huggingface.attach(trainer, ds_train.LeanAdamW)
+        return trainer
+
+    huggingface.setup()
+    trainer = lean(tmp_path / "first")
+    straight = train(trainer)
+    assert "remainder" in trainer.optimizer.state[trainer.model.lm_head.weight]
+    plain = train(attached(tmp_path / "plain", model=tiny_llama().bfloat16(), **SAVING))
+    assert_same(straight, plain, 2e-2)
+    resumed = train(lean(tmp_path / "second"), tmp_path / "first/checkpoint-2")
+    assert torch.equal(resumed["weights"], straight["weights"])
+
+
 @pytest.mark.parametrize("max_grad_norm", [0, 0.5])
 def test_another_optimizer_matches_the_plain_trainer_and_resumes(tmp_path, max_grad_norm):
     huggingface.setup()
