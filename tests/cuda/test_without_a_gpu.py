@@ -82,7 +82,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 56
+    assert len(kernels) == 62
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # GPUs from 8.6 to 8.9 have 99 KiB of shared memory, which is less than 8.0 and 9.0 have.
     shared = 64 * 1024 if target in ("sm_75", "gfx942") else 99 * 1024
@@ -92,6 +92,7 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     needed |= {"attend": 2, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
     needed |= {"attend_tiles": 2, "multiply_vectors": 4, "multiply_tiles": 2, "add_rms_norm": 2}
     needed |= {"multiply_panels": 1, "lean_update": 0 if "gfx" in target else 2}
+    needed |= {"rms_norm_backward": 2, "gated_backward": 0 if "gfx" in target else 3}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

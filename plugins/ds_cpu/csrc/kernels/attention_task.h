@@ -1,7 +1,7 @@
 /* What the parts of grouped_attention.c share: the call's plan, and one task of it. */
 #pragma once
 
-#include "operands.h"
+#include "panel.h"
 
 DS_STRUCT(ds_attention_args,
     const char *query, *keys, *values;
@@ -15,7 +15,6 @@ DS_STRUCT(ds_attention_args,
 enum {
     KEYS = 64,             /* in a block */
     FEW = TILE / 4 + 2,    /* rows, up to which dot products beat a partly empty tile */
-    PANEL = REGISTERS / 4, /* keys, or elements of a value, in a tile's product */
     STRIP = 4 * LANES,     /* elements of a value that one row sums at a time */
     TOGETHER = 4,          /* of a few rows, that share each load of a key or a value */
     MOST_SPLITS = 16,

@@ -1,18 +1,18 @@
-/* Vector functions that the inference kernels share. */
+/* Vector functions that the inference and training kernels share. */
 #pragma once
 
 #include "simd.h"
 
-/* Runs `statement` with `at` and `count` over [0, total): whole vectors, then the tail. */
-#define EACH_VECTOR(total, statement)                                           \
+/* Runs a statement with `at` and `count` over [0, total): whole vectors, then the tail. */
+#define EACH_VECTOR(total, ...)                                                 \
     do {                                                                        \
         int64_t at = 0;                                                         \
         for (const int64_t count = LANES; at + LANES <= (total); at += LANES) { \
-            statement;                                                          \
+            __VA_ARGS__;                                                        \
         }                                                                       \
         const int64_t count = (total) - at;                                     \
         if (count) {                                                            \
-            statement;                                                          \
+            __VA_ARGS__;                                                        \
         }                                                                       \
     } while (0)
 
@@ -85,10 +85,10 @@ DS_INLINE vec damped(vec x, vec power) {
 DS_INLINE vec silu(vec x) { return damped(x, -x); }
 
 /* (1 + tanh(u)) / 2 is 1 / (1 + e^-2u). */
-DS_INLINE vec gelu_tanh(vec x) {
-    const float factor = -2 * 0.7978845608f;
-    return damped(x, x * fused(x * x, splat(factor * 0.044715f), splat(factor)));
-}
+#define GELU_FACTOR (-2 * 0.7978845608f)
+DS_INLINE vec gelu_power(vec x) { return x * fused(x * x, splat(GELU_FACTOR * 0.044715f), splat(GELU_FACTOR)); }
+DS_INLINE vec gelu_power_slope(vec x) { return fused(x * x, splat(3 * GELU_FACTOR * 0.044715f), splat(GELU_FACTOR)); }
+DS_INLINE vec gelu_tanh(vec x) { return damped(x, gelu_power(x)); }
 
 /* What RMSNorm multiplies by, given the squares of `count` elements. */
 DS_INLINE float inverse_rms(vec squares, int64_t count, double eps) {

@@ -1,5 +1,5 @@
 /* Biases, norms and rotary positions for each head, on its way to the queries or the cache. */
-#include "maths.h"
+#include "rotation.h"
 
 DS_STRUCT(ds_rotary_args,
     const void *query, *key, *value, *query_bias, *key_bias, *value_bias, *query_weight, *key_weight;
@@ -24,17 +24,8 @@ DS_INLINE void normalize(const ds_rotary_args *a, int dtype, const void *weight,
 }
 
 DS_INLINE void rotate(const ds_rotary_args *a, int64_t row, float *x) {
-    const int64_t half = a->rotary_dim / 2;
     const float *cos = a->rotation + row * a->rotary_dim;
-    const float *sin = cos + a->batch * a->tokens * a->rotary_dim;
-    EACH_VECTOR(half, {
-        vec low = load(x, DS_F32, at, count);
-        vec high = load(x, DS_F32, half + at, count);
-        store(x, DS_F32, at, count,
-              low * load(cos, DS_F32, at, count) - high * load(sin, DS_F32, at, count));
-        store(x, DS_F32, half + at, count,
-              high * load(cos, DS_F32, half + at, count) + low * load(sin, DS_F32, half + at, count));
-    });
+    rotate_halves(x, x, DS_F32, cos, cos + a->batch * a->tokens * a->rotary_dim, a->rotary_dim / 2, 0);
 }
 
 DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t row) {

@@ -25,6 +25,11 @@ _KERNELS = {
     "rms_norm": ["add_rms_norm"],
     "grouped_attention": ["rotate_and_cache", "grouped_attention"],
     "gated_mlp": ["gated_activation", "top_k_routing", "gated_experts"],
+    "training": [
+        *("rms_norm_forward", "rms_norm_backward", "rotate_heads"),
+        *("gated_forward", "gated_backward", "cross_entropy_forward", "cross_entropy_backward"),
+    ],
+    "training_attention": ["attention_forward", "attention_backward"],
 }
 # The best variant, with its extension for dot products of bytes
 _DOT_VARIANTS = {"x86_64": ("avx512-vnni",), "aarch64": ("neon-dot",)}.get(platform.machine(), ())

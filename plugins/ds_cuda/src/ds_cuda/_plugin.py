@@ -11,6 +11,10 @@ _INFERENCE_OPS = (
     *("layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"),
     *("split_qkv", "masked_softmax", "attend"),
 )
+_TRAINING_OPS = (
+    *("rms_norm_forward", "rms_norm_backward", "rotate_heads", "gated_forward", "gated_backward"),
+    *("cross_entropy_forward", "cross_entropy_backward"),
+)
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
     "lean_adamw": "ds_cuda._adam:TritonLeanAdamW",
@@ -18,6 +22,7 @@ _KERNELS = {
     "packbits": "ds_cuda._bits:packbits",
     "unpackbits": "ds_cuda._bits:unpackbits",
     **{op: f"ds_cuda._inference:{op}" for op in _INFERENCE_OPS},
+    **{op: f"ds_cuda._training:{op}" for op in _TRAINING_OPS},
     "add_rms_norm": "ds_cuda._rowwise:add_rms_norm",
     "gated_activation": "ds_cuda._rowwise:gated_activation",
     "rotate_and_cache": "ds_cuda._attention:rotate_and_cache",

@@ -15,7 +15,7 @@ from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
 from ds_infer._quantized import QuantizedLinear
 from ds_infer._share import Share
-from ds_infer._stock import DTYPES, check_parameters
+from ds_infer._stock import DTYPES, check_parameters, has_optional_forward
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -88,6 +88,8 @@ def accelerate_in_place(
         _internals.check_generate(model)
         share = _parallel.plan(model, family, f"{dtype} with quantize={quantize}", group)
 
+    for module in filter(has_optional_forward, model.modules()):
+        del vars(module)["forward"]
     load, device = load or (lambda module: None), accelerator.device()
     if quantize is not None:
         _quantizing.quantize_embedding_and_head(model, device, load)

@@ -16,10 +16,10 @@ from transformers.modeling_outputs import (
 )
 
 from ds_accel import DsAccelError, ops
+from ds_accel.methods import Method
 from ds_infer import _cache, _inputs, _internals, _positions, _reading
 from ds_infer._decoder import Linear, Quantized
 from ds_infer._families import Family, family_of
-from ds_infer._method import Method
 from ds_infer._ops.formats import PANEL_ROWS
 from ds_infer._quantized import QuantizedLinear, product
 from ds_infer._runner import Runner

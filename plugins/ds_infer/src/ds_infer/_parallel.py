@@ -13,9 +13,9 @@ from transformers import StoppingCriteriaList
 
 import ds_accel
 from ds_accel import DsAccelError, distributed
+from ds_accel.methods import Method
 from ds_infer import _internals
 from ds_infer._families import Family, head_shape
-from ds_infer._method import Method
 from ds_infer._share import (
     Share,
     as_rows,

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
+from ds_accel.methods import Method
 from ds_infer import _internals
 from ds_infer._families import HOW_TO_MERGE, Family
 from ds_infer._quantized import QuantizedExperts, QuantizedLinear, QuantizedModule
@@ -82,8 +83,15 @@ def check_module(name: str, module: nn.Module, family: Family, home: str) -> Non
     if not _is_stock(kind.forward):
         raise ValueError(f"{kind.__name__}.forward is replaced, which fused kernels would skip")
     hooks = _internals.tables(module, _internals.HOOK_TABLES)
-    if "forward" in vars(module) or not all(_is_stock(h) for t in hooks for h in t.values()):
+    is_replaced = "forward" in vars(module) and not has_optional_forward(module)
+    if is_replaced or not all(_is_stock(h) for t in hooks for h in t.values()):
         raise ValueError(f"{name} has a hook or a replaced forward, which fused kernels would skip")
+
+
+def has_optional_forward(module: nn.Module) -> bool:
+    """Such as the one that fused training gave it."""
+    forward = vars(module).get("forward")
+    return isinstance(forward, Method) and forward.is_optional
 
 
 def check_global_hooks() -> None:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ds_train._checkpoint import load_checkpoint, save_checkpoint
     from ds_train._checkpoint_folder import CheckpointError
     from ds_train._export import export
+    from ds_train._fuse import fuse
     from ds_train._lean.optimizer import LeanAdamW
     from ds_train._offload import CPUAdam, CPULeanAdamW
     from ds_train._onebit.adam import OneBitAdam
@@ -27,6 +28,7 @@ __all__ = [
     "OneBitLamb",
     "ZeroOneAdam",
     "export",
+    "fuse",
     "load_checkpoint",
     "prepare",
     "save_checkpoint",
@@ -43,6 +45,7 @@ _HOMES = {
     "OneBitLamb": "_onebit.lamb",
     "ZeroOneAdam": "_onebit.zero_one",
     "export": "_export",
+    "fuse": "_fuse",
     "load_checkpoint": "_checkpoint",
     "prepare": "_prepare",
     "save_checkpoint": "_checkpoint",

@@ -2,10 +2,24 @@
 
 from ds_accel import Command, OpOffer, hookimpl
 
+_OPS = {  # by the module that declares them, under their names in capitals
+    "_lean.contract": ["lean_adamw"],
+    "_ops.rowwise": [
+        *("rms_norm_forward", "rms_norm_backward", "rotate_heads"),
+        *("gated_forward", "gated_backward"),
+    ],
+    "_ops.cross_entropy": ["cross_entropy_forward", "cross_entropy_backward"],
+    "_ops.attention": ["attention_forward", "attention_backward"],
+}
+
 
 @hookimpl
 def ds_contracts() -> list[OpOffer]:
-    return [OpOffer(name="lean_adamw", load="ds_train._lean.contract:LEAN_ADAMW")]
+    return [
+        OpOffer(name=name, load=f"ds_train.{module}:{name.upper()}")
+        for module, names in _OPS.items()
+        for name in names
+    ]
 
 
 @hookimpl

@@ -25,7 +25,10 @@ _PASSED_ON = frozenset({"config", "generate", "generation_config", "save_pretrai
 
 
 class Replicated(DistributedDataParallel):
+    _is_alone = False  # one rank has nothing to average, so its gradients need no buckets
+
     def __init__(self, module: nn.Module, find_unused_parameters: bool) -> None:
+        self._is_alone = dist.get_world_size() == 1
         super().__init__(
             module,
             init_sync=False,
@@ -38,6 +41,24 @@ class Replicated(DistributedDataParallel):
         if dist.get_world_size() > 1:
             _hooks.before_update(optimizer, self._before_update)
 
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return (self.module if self._is_alone else super().forward)(*inputs, **kwargs)
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        if self._is_alone:  # the hook expects buckets
+            self.__setstate__({**self.__getstate__(), "_is_alone": False})
+        super().register_comm_hook(state, hook)
+
+    def _build_params_for_reducer(self) -> Any:
+        params, sparse = super()._build_params_for_reducer()
+        if not self._is_alone:
+            return params, sparse
+        smallest = min(range(len(params)), key=lambda n: params[n].numel())  # DDP wants one
+        return [params[smallest]], [sparse[smallest]]
+
+    def _build_debug_param_to_name_mapping(self, parameters: Any) -> Any:
+        return {} if self._is_alone else super()._build_debug_param_to_name_mapping(parameters)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name) if name in _PASSED_ON else super().__getattr__(name)
 
@@ -47,7 +68,8 @@ class Replicated(DistributedDataParallel):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        is_alone = state.get("_is_alone", False) and dist.get_world_size() == 1
+        super().__setstate__({**state, "_is_alone": is_alone})
         self._averaging = _Averaging(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ import ds_accel
 from ds_accel import DsAccelError, UnsupportedError
 from ds_accel.distributed import ensure_process_group
 from ds_train import _internals
+from ds_train._fuse import fuse_if_possible
 from ds_train._optimizers import Recipe
 from ds_train._prepare import is_prepared
 from ds_train._process_group import position
@@ -73,18 +75,30 @@ def setup(*, fast_bf16: bool = True, fast_fp32: bool = True) -> None:
         _is_set_up = True
 
 
-def attach(trainer: Trainer, optimizer: Callable[..., Any] | None = None, **options: Any) -> None:
+def attach(
+    trainer: Trainer,
+    optimizer: Callable[..., Any] | None = None,
+    *,
+    fuse: bool = True,
+    **options: Any,
+) -> None:
     """Make `trainer` step and clip with `FusedAdamW`, or with `optimizer(groups, **options)`.
 
     The learning rate, weight decay and clipping come from the trainer's arguments. A step with a
     non-finite gradient is skipped, with a warning and a count of `skipped_steps` in the log.
+    The model is given `ds_train.fuse` if it is of a supported family, unless `fuse` is False.
     """
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse must be True or False, not {fuse!r}")
     _check_trainer(trainer)
     _check_placement(trainer.args)
     _check_optimizer_settings(trainer)
     attachment = _Attachment(trainer, optimizer, options)
     attachment.check()
     attachment.install()
+    kernels = fuse and fuse_if_possible(trainer.model, trainer.args.device)  # type: ignore[arg-type]
+    if kernels and trainer.is_world_process_zero():
+        print(f"ds-accel: the model is fused ({kernels}); see attach(fuse=False)", file=sys.stderr)
 
 
 def _on_our_device(post_init: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -7,12 +7,23 @@ from ds_cuda._kernels.floats import load_biased, narrow
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def share_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Both activations are x times 1 / (1 + e^power)."""
     if ACTIVATION == "silu":
         power = -x
     else:  # (1 + tanh(u)) / 2 is 1 / (1 + e^-2u)
         power = -1.5957691216057308 * x * (1 + 0.044715 * x * x)
-    return x * tl.where(power > 80, 0.0, 1 / (1 + tl.exp(tl.minimum(power, 80.0))))
+    return tl.where(power > 80, 0.0, 1 / (1 + tl.exp(tl.minimum(power, 80.0))))
+
+
+@triton.jit
+def slope_of_power(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    return -1.0 if ACTIVATION == "silu" else -1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    return x * share_of(x, ACTIVATION)
 
 
 @triton.jit

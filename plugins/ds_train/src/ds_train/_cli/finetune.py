@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--lora", type=count, metavar="RANK", help="train and export a LoRA adapter alone")
     add("--max-length", type=count, help="tokens in an example; else 1024, or the model's limit")
     add("--epochs", type=positive, help="passes over the data, in place of --steps; else 3")
+    add("--no-fuse", action="store_true", help="keep transformers' own forward and backward")
     rates = "5e-5, 3e-4 with --lora, and 20 times those for LAMB"
     add_shared(parser, rates, intervals="; else a quarter of the run, up to 100")
     parser.set_defaults(batch_size=8)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+import ds_accel
 import ds_train
 from ds_accel import DsAccelError
 from ds_accel.weights import WEIGHTS, WeightFiles
@@ -27,6 +28,7 @@ from ds_train._cli.records import Record, RecordError, read_data
 from ds_train._cli.task import IGNORED, Batch, Task, generator_for
 from ds_train._export_folder import check_destination
 from ds_train._export_layout import ADAPTER_WEIGHTS
+from ds_train._fuse import fuse_if_possible
 
 _LENGTH, _EPOCHS = 1024, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 64
@@ -84,13 +86,15 @@ class LanguageModelTask(Task):
             self.may_leave_parameters_unused = bool(self._config.sub_configs) or any(
                 "expert" in name for name, _ in model.named_parameters()
             )
-            rank = self._options.lora
+            device, rank = ds_accel.get_accelerator().device(), self._options.lora
+            self._fused = None if self._options.no_fuse else fuse_if_possible(model, device)
             result: nn.Module = _with_lora(model, rank) if rank else model
             return result
 
     def describe_model(self, model: nn.Module) -> dict[str, Any]:
         trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
-        return {"trained": trained, "model": self._options.model}
+        fused = f"with {self._fused} kernels" if self._fused else "no"
+        return {"trained": trained, "model": self._options.model, "fused": fused}
 
     def batch(self, step: int) -> Batch:
         """Each epoch has every example once, in an order of its own."""
@@ -113,6 +117,15 @@ class LanguageModelTask(Task):
         if self._picks_logits:  # the head is a large part of a small model
             return model(input_ids=inputs, use_cache=False, logits_to_keep=columns).logits, targets
         return model(input_ids=inputs, use_cache=False).logits[:, columns], targets
+
+    def total_loss(self, model: nn.Module, batch: Batch, device: torch.device) -> Tensor:
+        if not self._fused or self._config.sub_configs:  # those have their own heads
+            return super().total_loss(model, batch, device)
+        end = int((batch[1] != IGNORED).any(0).nonzero()[-1]) + 1
+        inputs, targets = batch[0][:, :end].clamp(min=0).to(device), batch[1][:, :end].to(device)
+        labels = {"labels": targets, "shift_labels": targets.contiguous(), "num_items_in_batch": 1}
+        loss: Tensor = model(input_ids=inputs, use_cache=False, **labels).loss
+        return loss
 
     def _export(self, model: nn.Module) -> str:
         options = self._options

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 
 import ds_accel
 import ds_train
@@ -21,7 +20,7 @@ from ds_train._checkpoint import opened
 from ds_train._cli.optimizers import set_up
 from ds_train._cli.options import ADAMWS
 from ds_train._cli.report import Report
-from ds_train._cli.task import IGNORED, Batch, Task
+from ds_train._cli.task import IGNORED, Batch, Task, summed_loss
 from ds_train._process_group import on_every_rank
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -116,7 +115,7 @@ class _Run:
             put_off = number < options.accumulate and self.on_ddp
             with self.model.no_sync() if put_off else contextlib.nullcontext():
                 with timer.section("forward"):
-                    loss = _losses(*self.task.predict(self.model, part, self.device)).sum() * share
+                    loss = self.task.total_loss(self.model, part, self.device) * share
                 with timer.section("backward"):
                     loss.backward()
         with timer.section("optimizer"):
@@ -145,7 +144,7 @@ class _Run:
                 part = inputs[taken], targets[taken]
                 logits, answers = self.task.predict(self.model, part, self.device)
                 if len(mine):
-                    sums[0] += _losses(logits, answers).sum()
+                    sums[0] += summed_loss(logits, answers)
                     sums[1] += (logits.argmax(-1) == answers).sum()
             dist.all_reduce(sums)
             loss, accuracy = (sums / int((targets != IGNORED).sum())).tolist()
@@ -206,11 +205,6 @@ class _Run:
         except ds_accel.DeviceError:  # some sandboxes do not tell
             mine = 0
         return max(on_every_rank(lambda: mine)) or None
-
-
-def _losses(logits: Tensor, targets: Tensor) -> Tensor:
-    flat = logits.flatten(0, -2).float()
-    return nn.functional.cross_entropy(flat, targets.flatten(), reduction="none")
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -43,6 +43,9 @@ class Task(abc.ABC):
         """Logits, and the targets that they are for."""
         return model(batch[0].to(device)), batch[1].to(device)
 
+    def total_loss(self, model: nn.Module, batch: Batch, device: torch.device) -> Tensor:
+        return summed_loss(*self.predict(model, batch, device))
+
 
 class SampledTask(Task):
     """A task of `ds-accel train`: a new model, and batches drawn at random."""
@@ -62,6 +65,11 @@ class SampledTask(Task):
 
     def count(self, inputs: Tensor) -> int:
         return len(inputs) * self.units_per_example
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = logits.flatten(0, -2).float()
+    return nn.functional.cross_entropy(flat, targets.flatten(), reduction="none").sum()
 
 
 def generator_for(seed: int, number: int) -> torch.Generator:

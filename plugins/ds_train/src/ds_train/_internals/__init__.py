@@ -89,6 +89,28 @@ def counts_uses() -> bool:
     return hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.UntypedStorage, "_cdata")
 
 
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """Those that a call of the module would run. Nothing public shows them."""
+    everyone = nn.modules.module
+    tables = [getattr(module, name) for name in _HOOK_TABLES]
+    tables += [getattr(everyone, f"_global{name}") for name in _HOOK_TABLES]
+    return [hook for table in tables for hook in table.values()]
+
+
+def check_hook_tables(module: nn.Module) -> None:
+    try:
+        call_hooks(module)
+    except AttributeError as error:
+        raise missing(f"torch.nn.Module's {error.name}", "ds_train.fuse") from error
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation  # type: ignore[no-any-return]
+
+
 def is_flattened(param: Tensor) -> bool:
     """By the first FSDP. If the mark goes, the ranks' shards still disagree, which is refused."""
     return "_fsdp_flattened" in vars(param)

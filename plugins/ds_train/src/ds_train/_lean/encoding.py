@@ -115,4 +115,5 @@ def _flat(value: Any, param: Tensor, what: str) -> Tensor:
         raise ValueError(f"{what} is not a tensor of floats with shape {tuple(param.shape)}")
     if getattr(value, "placements", None) != getattr(param, "placements", None):
         raise ValueError(f"{what} is not sharded as the parameter is")
-    return local_shard(value).detach().reshape(-1)
+    shard: Tensor = local_shard(value)
+    return shard.detach().reshape(-1)

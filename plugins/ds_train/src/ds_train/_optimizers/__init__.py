@@ -48,7 +48,8 @@ class Recipe:
             raise ValueError(
                 "offload=True steps with our Adam or LeanAdamW; leave out optimizer= or offload="
             )
-        self._factory = functools.partial(_OFFLOADED[factory] if offload else factory, **options)
+        chosen: Callable[..., Any] = _OFFLOADED[factory] if offload else factory
+        self._factory = functools.partial(chosen, **options)
 
     def check(self, groups: Groups, stage: int, has_bf16: bool) -> None:
         """Raise unless `build` will work. The model is left as it is."""

@@ -91,6 +91,8 @@ class Passes:
                 self._watch(unit, output)  # it may reach the loss by a side door, as routers' do
             return None
 
+        if module is not unit.module:  # a fused forward that uses its weights is inside the unit
+            vars(before)["may_be_skipped"] = vars(after)["may_be_skipped"] = True
         return [
             module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
             module.register_forward_hook(after, always_call=True),

@@ -9,7 +9,12 @@ from torch import nn
 
 
 class Method:
-    """It holds its module weakly, so that `del model` frees the weights at once."""
+    """It holds its module weakly, so that `del model` frees the weights at once.
+
+    An optional one only does faster what the class's method does, so others may remove it.
+    """
+
+    is_optional = False
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
@@ -17,7 +22,7 @@ class Method:
     @property
     def module(self) -> Any:
         if (module := self._module()) is None:
-            raise ReferenceError("the accelerated model is gone; keep it while using its methods")
+            raise ReferenceError("the model is gone; keep it while using its methods")
         return module
 
     def __getstate__(self) -> dict[str, Any]:

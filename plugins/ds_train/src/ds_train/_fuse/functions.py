@@ -1,0 +1,144 @@
+"""The ops of a decoder's layers, with their gradients."""
+
+# mypy: disable-error-code="no-any-return"
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn.functional import linear
+
+from ds_train._fuse.tracing import first_order, like, traceable
+from ds_train._ops import attention, rowwise
+
+
+@traceable(lambda x, *_: like(x)[0])
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rowwise.RMS_NORM_FORWARD(x, weight, eps)
+
+
+@traceable(lambda grad, x, weight, *_: like(x, weight))
+def _norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, is_trained: bool
+) -> tuple[Tensor, Tensor]:
+    grad_weight = torch.zeros_like(weight)
+    grad_x = rowwise.RMS_NORM_BACKWARD(grad, x, weight, eps, grad_weight if is_trained else None)
+    return grad_x, grad_weight
+
+
+class RmsNorm(Function):
+    """It scales by `offset + weight`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        scale = weight.float() + offset
+        ctx.save_for_backward(x, scale)
+        ctx.eps = eps
+        return _norm(x, scale, eps)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        is_trained = ctx.needs_input_grad[1]
+        grad_x, grad_weight = _norm_backward(grad, *ctx.saved_tensors, ctx.eps, is_trained)  # type: ignore[call-arg]
+        return grad_x, grad_weight if is_trained else None, None, None
+
+
+@traceable(lambda x, *_: like(x)[0])
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+    return rowwise.ROTATE_HEADS(x, cos, sin, transposed)
+
+
+class Rotation(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)  # all layers share these, but not their widened copies
+        return _rotate(x, cos.float(), sin.float(), False)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos.float(), sin.float(), True), None, None
+
+
+@traceable(lambda gate, *_: like(gate)[0])
+def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return rowwise.GATED_FORWARD(gate, up, activation)
+
+
+@traceable(lambda grad, *_: like(grad, grad, grad))
+def _gate_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    return rowwise.GATED_BACKWARD(grad, gate, up, activation)
+
+
+class Gate(Function):
+    """With a `weight`, the linear layer that follows is included, so its input is not saved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, activation: str, weight: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation = activation
+        out = _gate(gate, up, activation)
+        return out if weight is None else linear(out, weight)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate, up, weight = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_out = grad if weight is None else grad @ weight
+            grad_gate, grad_up, out = _gate_backward(grad_out, gate, up, ctx.activation)
+            if not ctx.needs_input_grad[3]:
+                return grad_gate, grad_up, None, None
+            return grad_gate, grad_up, None, _rows(grad).T @ _rows(out)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+@traceable(lambda query, *_: (*like(query), query.new_empty(query.shape[:3], dtype=torch.float32)))
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return attention.ATTENTION_FORWARD(query, key, value, scale, mask)
+
+
+@traceable(lambda grad, query, key, value, *_: like(query, key, value))
+def _attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    scale: float,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return attention.ATTENTION_BACKWARD(grad, query, key, value, out, log_sums, scale, mask)
+
+
+class Attention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
+    ) -> Tensor:
+        out, log_sums = _attend(query, key, value, scale, mask)
+        ctx.save_for_backward(query, key, value, out, log_sums, mask)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        query, key, value, out, log_sums, mask = ctx.saved_tensors
+        grads = _attend_backward(grad, query, key, value, out, log_sums, ctx.scale, mask)
+        return *grads, None, None

@@ -1,0 +1,82 @@
+"""The fused forward of a causal language model, for calls that train on labels."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from ds_accel import FallbackWarning
+from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy
+from ds_train._fuse.logits import LazyLogits
+from ds_train._fuse.stock import FusedMethod, is_bare_linear, product_dtype
+
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "labels")
+
+
+class FusedLanguageModel(FusedMethod):
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
+        labels, kept = given.pop("labels", None), given.pop("logits_to_keep", 0)
+        if labels is None or not torch.is_grad_enabled() or len(args) > len(_POSITIONAL):
+            return None
+        if isinstance(kept, Tensor) or kept or not _has_plain_head(module):
+            return None
+        wants_dict = given.pop("return_dict", None)
+        if given.get("position_ids") is not None and module.training:
+            # With a cache, which training does not need, transformers overlooks packed sequences.
+            has_cache = given.get("cache", given.get("past_key_values")) is not None
+            given["use_cache"] = given.get("use_cache") or has_cache
+        outputs = module.model(**given, return_dict=True)
+
+        head, hidden = module.lm_head, outputs.last_hidden_state
+        softcap = getattr(module.config, "final_logit_softcapping", None) or 0.0
+        softcap = float(softcap) if module.config.model_type == "gemma3_text" else 0.0
+        hidden = hidden.to(head.weight.device, product_dtype(head.weight))
+        result = CausalLMOutputWithPast(
+            loss=_loss(hidden, head.weight, labels, softcap, given),  # type: ignore[arg-type]
+            logits=LazyLogits(hidden, head, softcap),  # type: ignore[arg-type]
+            **{key: value for key, value in outputs.items() if key != "last_hidden_state"},
+        )
+        wants_dict = module.config.return_dict if wants_dict is None else wants_dict
+        return result if wants_dict else result.to_tuple()
+
+
+def _has_plain_head(module: Any) -> bool:
+    if module.loss_function is not ForCausalLMLoss:
+        cause = "the model has its own loss_function"
+    elif not is_bare_linear(module.lm_head):
+        cause = "lm_head is not a plain linear layer of 32- or 16-bit floats, or has a hook"
+    else:
+        return True
+    if not torch.compiler.is_compiling():
+        message = f"the loss is not fused, so all the logits are held: {cause}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return False
+
+
+def _loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, softcap: float, given: dict[str, Any]
+) -> Tensor:
+    ignored, targets = given.get("ignore_index", -100), given.get("shift_labels")
+    if targets is None:
+        targets = pad(labels[..., 1:], (0, 1), value=ignored)
+    if targets.numel() != hidden.shape[:-1].numel():
+        raise ValueError(
+            f"the labels have shape {tuple(targets.shape)}, "
+            f"but the input has {tuple(hidden.shape[:-1])}"
+        )
+    if targets.is_floating_point():
+        raise TypeError(f"the labels must be integers, not {targets.dtype}")
+    targets = targets.reshape(-1).to(hidden.device, torch.int64)
+    losses: Tensor = LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
+        hidden.flatten(0, -2), weight, targets, ignored, softcap
+    )
+    count = given.get("num_items_in_batch")
+    count = (targets != ignored).sum() if count is None else count
+    return losses.sum() / (count.to(hidden.device) if isinstance(count, Tensor) else count)

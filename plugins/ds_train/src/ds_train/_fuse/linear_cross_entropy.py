@@ -1,0 +1,108 @@
+"""The head and its cross-entropy, a slice of the vocabulary at a time.
+
+Backward computes each slice's logits again. In return it needs no float32 sum as large as the
+head, since each slice of the head's gradient is complete after one product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ds_train._fuse.tracing import first_order, traceable
+from ds_train._ops.cross_entropy import CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_FORWARD
+
+# Logits at a time: few enough for a processor's cache, or enough to keep a GPU busy
+_HOST_SLICE, _DEVICE_SLICE = 2**21, 2**25
+_FEWEST_CLASSES = 1024
+
+
+def _slices(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
+    budget = _HOST_SLICE if hidden.is_cpu else _DEVICE_SLICE
+    size = max(1, budget // max(1, len(hidden)) // _FEWEST_CLASSES) * _FEWEST_CLASSES
+    for first in range(0, len(weight), size):
+        yield first, weight[first : first + size].to(hidden.dtype)
+
+
+def _counted(hidden: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = (labels != ignored).nonzero().flatten()
+    return rows, hidden if len(rows) == len(hidden) else hidden[rows], labels[rows]
+
+
+def _per_row(labels: Tensor) -> Tensor:
+    return labels.new_zeros(labels.shape, dtype=torch.float32)
+
+
+@traceable(lambda hidden, weight, labels, *_: (_per_row(labels), _per_row(labels)))
+def _losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss and log-sum-exp, which are 0 where it is ignored."""
+    rows, x, targets = _counted(hidden, labels, ignored)
+    if len(wrong := targets[(targets < 0) | (targets >= len(weight))]):
+        raise IndexError(
+            f"the label {int(wrong[0])} is neither one of the {len(weight)} classes nor {ignored}"
+        )
+    log_sums, chosen = _per_row(targets).fill_(-math.inf), _per_row(targets)
+    with torch.autocast(x.device.type, enabled=False):
+        for first, part in _slices(x, weight):
+            CROSS_ENTROPY_FORWARD(x @ part.T, targets, first, softcap, log_sums, chosen)
+    losses = _per_row(labels).index_copy_(0, rows, log_sums - chosen)
+    return losses, _per_row(labels).index_copy_(0, rows, log_sums)
+
+
+def _gradient_shapes(grads: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> Any:
+    return hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if rest[-1] else 0)
+
+
+@traceable(_gradient_shapes)
+def _losses_backward(
+    grads: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    log_sums: Tensor,
+    ignored: int,
+    softcap: float,
+    is_trained: bool,
+) -> tuple[Tensor, Tensor]:
+    rows, x, targets = _counted(hidden, labels, ignored)
+    log_sums, grads = log_sums[rows], grads[rows]
+    grad_x = x.new_zeros(x.shape, dtype=torch.float32)
+    grad_weight = weight.new_empty(weight.shape if is_trained else 0)
+    with torch.autocast(x.device.type, enabled=False):
+        for first, part in _slices(x, weight):
+            slopes = x @ part.T
+            CROSS_ENTROPY_BACKWARD(slopes, targets, first, softcap, log_sums, grads)
+            grad_x += slopes @ part
+            if is_trained:
+                grad_weight[first : first + len(part)] = slopes.T @ x
+    return hidden.new_zeros(hidden.shape).index_copy_(0, rows, grad_x.to(x.dtype)), grad_weight
+
+
+class LinearCrossEntropy(Function):
+    """Each row's loss. The products are in the dtype of `hidden`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
+    ) -> Tensor:
+        losses, log_sums = _losses(hidden, weight, labels, ignored, softcap)
+        ctx.save_for_backward(hidden, weight, labels, log_sums)
+        ctx.ignored, ctx.softcap = ignored, softcap
+        return losses
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grads: Tensor) -> Any:
+        hidden, weight, labels, log_sums = ctx.saved_tensors
+        is_trained = ctx.needs_input_grad[1]
+        grad_hidden, grad_weight = _losses_backward(
+            grads, hidden, weight, labels, log_sums, ctx.ignored, ctx.softcap, is_trained
+        )
+        return grad_hidden, grad_weight if is_trained else None, None, None, None

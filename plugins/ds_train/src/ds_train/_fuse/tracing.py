@@ -1,0 +1,45 @@
+"""What autograd and `torch.compile` must know of our kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def traceable(shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """`shapes` takes the same arguments, and returns empty results.
+
+    The function is a torch operator only while compiling, since that costs time at each call.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        name = f"ds_train::{function.__name__.lstrip('_')}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(shapes)
+
+        def run(*arguments: Any) -> Any:
+            return (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+        return cast(_Function, run)
+
+    return decorate
+
+
+def first_order(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
+    """torch's `once_differentiable` can leave a kernel's term out of a second derivative silently."""
+
+    def checked(ctx: Any, grad: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a fused model has no second derivative, so create_graph must be off")
+        return backward(ctx, grad)
+
+    return checked
+
+
+def like(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Kernels write contiguous results, whatever the layout of their inputs."""
+    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)

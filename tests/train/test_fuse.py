@@ -1,0 +1,177 @@
+"""fuse() against transformers in float64."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ds_train
+from conftest import NATIVE_KERNELS
+from support.fusing import (
+    FUSABLE,
+    FUSED_STEPS,
+    assert_matches,
+    packed,
+    padded,
+    pinned,
+    plain,
+    results,
+    steps_of,
+    twins,
+)
+from support.language_models import WORDS, decoder, error, gpt2, words
+
+
+@pytest.fixture(autouse=True)
+def _native():
+    with pinned(NATIVE_KERNELS[0]):
+        yield
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("family", FUSABLE)
+def test_the_loss_and_every_gradient(family, is_tied):
+    ours, exact = twins(family, tie_word_embeddings=is_tied)
+    for batch in (plain(), plain(1, 3), padded(), packed()):
+        assert steps_of(ours(**batch).loss) >= FUSED_STEPS
+        assert_matches(results(ours, batch), results(exact, batch), tolerance=5e-5)
+
+
+@pytest.mark.parametrize("kernel", [*NATIVE_KERNELS[1:], "reference"])
+def test_the_other_kernels(kernel):
+    ours, exact = twins("gemma3_text")
+    with pinned(kernel):
+        assert_matches(results(ours, padded()), results(exact, padded()))
+
+
+def test_a_vocabulary_of_several_slices_whose_logits_are_never_whole():
+    ours, exact = twins(vocab_size=20011, tie_word_embeddings=True)
+    ids, sizes = torch.randint(20011, (4, 130)), []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Watching():
+        actual = results(ours, {"input_ids": ids, "labels": ids})
+    assert_matches(actual, results(exact, {"input_ids": ids, "labels": ids}))
+    assert max(sizes) <= ids.numel() * 20011 / 4
+
+
+@pytest.mark.parametrize("family", FUSABLE)
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_bf16_is_no_further_from_float64_than_stock_is(family, under_autocast):
+    stock = decoder(family).train().bfloat16()
+    exact, stock = copy.deepcopy(stock).double(), stock.float() if under_autocast else stock
+    distances = {ds_train.fuse(copy.deepcopy(stock)): 0.0, stock: 0.0}
+    for batch in (padded(), *(plain(3, length) for length in range(40, 90, 10))):
+        expected = results(exact, batch)
+        for model in distances:
+            with torch.autocast("cpu", enabled=under_autocast):
+                actual = results(model, batch)
+            distances[model] += sum(error(actual[name], expected[name]) for name in expected)
+    ours, theirs = distances.values()
+    assert ours <= theirs * (1.02 if under_autocast else 1)  # autocast rounds where we do
+
+
+@pytest.mark.parametrize("family", FUSABLE)
+def test_all_labels_ignored(family):
+    ours, exact = twins(family)
+    batch = {**plain(), "labels": torch.full((3, 71), -100)}
+    for extra in ({}, {"num_items_in_batch": 5}):
+        actual, expected = (results(model, batch | extra) for model in (ours, exact))
+        torch.testing.assert_close(actual, expected, equal_nan=True, check_dtype=False)
+        assert not any(grad.any() for name, grad in actual.items() if name != "loss")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"num_items_in_batch": torch.tensor(1000)},
+        {"shift_labels": words(3, 71).flip(1)},
+        {"ignore_index": 7},
+        {"logits_to_keep": 71},
+        {"is_causal": False},
+        {"attention_mask": torch.randn(3, 1, 71, 71)},
+        {"attention_mask": torch.ones(1, 1, 71, 71, dtype=torch.bool)},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_arguments_that_change_the_loss(extra):
+    ours, exact = twins()
+    wide = {k: v.double() for k, v in extra.items() if torch.is_tensor(v) and v.is_floating_point()}
+    assert_matches(results(ours, plain() | extra), results(exact, plain() | extra | wide))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden_act": "relu"},
+        {"hidden_act": "gelu"},
+        {"hidden_act": "gelu_new"},
+        {"_attn_implementation": "eager"},
+        {"attention_bias": False, "mlp_bias": False, "num_key_value_heads": 6},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+    ],
+    ids=str,
+)
+def test_configurations(options):
+    ours, exact = twins(**options)
+    assert_matches(results(ours, plain()), results(exact, plain()))
+
+
+def test_attention_dropout_draws_what_stock_draws():
+    stock = decoder(attention_dropout=0.3).train()
+    ours, outcomes = ds_train.fuse(copy.deepcopy(stock)), []
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        outcomes.append(results(model, plain()))
+    assert_matches(*outcomes)
+
+
+def test_packed_sequences_stay_apart_without_use_cache_false():
+    ours, exact = twins()
+    batch = {key: value for key, value in packed().items() if key != "use_cache"}
+    assert_matches(results(ours, batch), results(exact, packed()))
+
+
+def test_float64_keeps_transformers_code():
+    stock = decoder().double()
+    with pytest.warns(Warning, match="the loss is not fused"):
+        actual = results(ds_train.fuse(copy.deepcopy(stock)), plain())
+    assert_matches(actual, results(stock, plain()), tolerance=1e-12)
+
+
+def test_the_model_keeps_its_classes_parameters_and_state():
+    model = decoder("phi3")
+    before = [(name, type(module)) for name, module in model.named_modules()]
+    params, state = list(model.parameters()), copy.deepcopy(model.state_dict())
+    assert ds_train.fuse(ds_train.fuse(model)) is model
+    assert [(name, type(module)) for name, module in model.named_modules()] == before
+    assert list(map(id, model.parameters())) == list(map(id, params))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="GPT2LMHeadModel has no layers .* llama, mistral"):
+        ds_train.fuse(gpt2())
+    with pytest.raises(TypeError, match="not str"):
+        ds_train.fuse("a model's name")
+    model, ids = twins()[0], words(2, 5)
+    for label in (WORDS, -1):
+        with pytest.raises(IndexError, match=f"the label {label} is neither"):
+            model(ids, labels=torch.full_like(ids, label))
+    with pytest.raises(ValueError, match=r"labels have shape \(2, 4\)"):
+        model(ids, labels=ids[:, 1:])
+    with pytest.raises(TypeError, match="must be integers"):
+        model(ids, labels=ids.float())
+
+
+def test_a_second_derivative_is_refused():
+    model = twins()[0]
+    loss = model(**plain(1, 5)).loss
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
