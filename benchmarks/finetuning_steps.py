@@ -30,7 +30,7 @@ def build(name: str, options: argparse.Namespace) -> Step:
     accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
     is_narrow = name in ("compiled", "ds-accel", "ds-accel-adamw")
     if name == "products":  # in the faster dtype
-        is_narrow = not accelerator.fast_bf16()
+        is_narrow = torch.bfloat16 in accelerator.native_dtypes()
     dtype, device = torch.bfloat16 if is_narrow else torch.float32, accelerator.device()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     model.to(device).train()
@@ -107,6 +107,7 @@ def loss_alone(name: str, weight: nn.Parameter, labels: torch.Tensor) -> Step:
     hidden = weight.new_empty(len(labels), weight.shape[1]).normal_().requires_grad_()
     if name.startswith("ds-accel"):
         ds_accel.get_accelerator().fast_bf16()
+        ds_accel.get_accelerator().cache_memory()
 
     def step() -> None:
         if name.startswith("ds-accel"):

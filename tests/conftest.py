@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from ds_accel import ops
-from ds_cpu import _overrides
+from ds_cpu import _allocator, _overrides
 from ds_cpu._library import runnable_variants
 from support.plugins import Site, forget_plugins
 
@@ -27,6 +27,7 @@ def _same_start():
         yield
     for wrappers in list(_overrides._active):
         _overrides.switch(wrappers, False)
+    _allocator.switch(False)
 
 
 @pytest.fixture(params=[*NATIVE_KERNELS, "reference"])

@@ -1,5 +1,6 @@
 """The capabilities that replace torch's matrix products."""
 
+import itertools
 import platform
 import threading
 
@@ -8,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import ds_accel
-from ds_cpu import _fast_fp32
+from ds_cpu import _fast_bf16, _fast_fp32, _library, _native
 from support.adam import assert_identical
 from support.processes import run_python
 
@@ -52,13 +53,14 @@ def operators(work):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_bf16_is_widened_forward_and_backward_and_fp32_is_untouched(cpu, case):
+def test_bf16_is_widened_forward_and_backward_and_fp32_is_untouched(cpu, case, monkeypatch):
     def run(dtype=torch.bfloat16):
         return forward_and_backward(*CASES[case], dtype)
 
     def casts():
         return operators(run).count("aten::_to_copy")
 
+    monkeypatch.setattr(_fast_bf16, "_native_products", lambda: None)
     stock, stock_fp32, stock_casts = run(), run(torch.float32), casts()
     assert cpu.fast_bf16()
     for actual, exact in zip(run(), run(torch.float64), strict=True):
@@ -69,6 +71,53 @@ def test_bf16_is_widened_forward_and_backward_and_fp32_is_untouched(cpu, case):
     assert not cpu.fast_bf16(False)
     assert_identical(run(), stock)
     assert casts() == stock_casts
+
+
+@pytest.fixture(params=_library.runnable_variants())
+def native(cpu, monkeypatch, request):
+    """Pins the native product: nothing else may multiply bf16 matrices."""
+    monkeypatch.setattr(_fast_bf16, "_native_products", lambda: _native.threaded(request.param))
+    monkeypatch.setattr(_fast_bf16, "_widen", None)
+    cpu.fast_bf16()
+
+
+def whole_numbers(rows, columns, is_transposed):
+    """Their sums of products are exact in fp32. A NaN lies beyond each edge."""
+    shape = (columns, rows) if is_transposed else (rows, columns)
+    frame = torch.full([size + 2 for size in shape], torch.nan, dtype=torch.bfloat16)
+    inside = frame[1:-1, 1:-1].copy_(torch.randint(-9, 9, shape))
+    return inside.T if is_transposed else inside
+
+
+@pytest.mark.parametrize(
+    "sizes", [(2, 1, 1), (7, 33, 17), (13, 257, 200), (601, 515, 35), (25, 40, 1601)], ids=str
+)
+def test_the_native_product_rounds_once_in_every_layout(native, threads, sizes):
+    rows, depth, columns = sizes
+    for flips in itertools.product([False, True], repeat=2):
+        left, right = whole_numbers(rows, depth, flips[0]), whole_numbers(depth, columns, flips[1])
+        bias, exact = whole_numbers(1, columns, False)[0], left.double() @ right.double()
+        for count in (1, 3):
+            threads(count)
+            assert_identical(left @ right, exact.bfloat16())
+            assert_identical(torch.addmm(bias, left, right), (exact + bias).bfloat16())
+
+
+def test_the_native_product_takes_expanded_operands_and_ignores_the_thread_count(native, threads):
+    left, right = torch.randn(700).bfloat16().expand(99, 700), torch.randn(700, 300).bfloat16()
+    products = [threads(count) or left @ right for count in (1, 2, 5)]
+    assert_identical(products[1:], [products[0]] * 2)
+    torch.testing.assert_close(products[0], (left.double() @ right.double()).bfloat16())
+
+
+def test_products_that_the_native_kernel_cannot_take(cpu):
+    cpu.fast_bf16()
+    x = whole_numbers(6, 6, False)
+    assert_identical(x[::2, ::2] @ x[:3], (x[::2, ::2].float() @ x[:3].float()).bfloat16())
+    assert_identical(torch.addmm(x, x, x, beta=2), (2 * x + x.float() @ x.float()).bfloat16())
+    assert_identical(x[:, :0] @ x[:0], torch.zeros_like(x))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        x @ x[:3]
 
 
 def test_autograd_still_saves_bf16_and_mixed_dtypes_still_raise(cpu):
@@ -85,7 +134,7 @@ def test_autograd_still_saves_bf16_and_mixed_dtypes_still_raise(cpu):
 
 def test_it_reaches_other_threads(cpu):
     cpu.fast_bf16()
-    x, seen = torch.ones(4, 4, dtype=torch.bfloat16), []
+    x, seen = torch.ones(2, 4, 4, dtype=torch.bfloat16), []
     thread = threading.Thread(target=lambda: seen.extend(operators(lambda: x @ x)))
     thread.start()
     thread.join()

@@ -66,7 +66,7 @@ def test_a_vocabulary_of_several_slices_whose_logits_are_never_whole():
 def test_bf16_is_no_further_from_float64_than_stock_is(family, under_autocast):
     stock = decoder(family).train().bfloat16()
     exact, stock = copy.deepcopy(stock).double(), stock.float() if under_autocast else stock
-    distances = {ds_train.fuse(copy.deepcopy(stock)): 0.0, stock: 0.0}
+    distances = {ds_train.fuse(copy.deepcopy(stock), fast_bf16=False): 0.0, stock: 0.0}
     for batch in (padded(), *(plain(3, length) for length in range(40, 90, 10))):
         expected = results(exact, batch)
         for model in distances:
@@ -156,7 +156,7 @@ def test_the_model_keeps_its_classes_parameters_and_state():
 
 
 def test_bad_input():
-    with pytest.raises(TypeError, match="GPT2LMHeadModel has no layers .* llama, mistral"):
+    with pytest.raises(TypeError, match=r"GPT2LMHeadModel has no layers .* llama, mistral"):
         ds_train.fuse(gpt2())
     with pytest.raises(TypeError, match="not str"):
         ds_train.fuse("a model's name")

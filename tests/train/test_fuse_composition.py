@@ -54,7 +54,9 @@ def test_frozen_weights_cost_no_gradient():
     model, work = twins(**UNBIASED)[0], []
     for is_frozen in (False, True):
         model.requires_grad_(not is_frozen)
-        loss = model(inputs_embeds=torch.randn(1, 9, 42, requires_grad=True), labels=words(1, 9)).loss
+        loss = model(
+            inputs_embeds=torch.randn(1, 9, 42, requires_grad=True), labels=words(1, 9)
+        ).loss
         with FlopCounterMode(display=False) as counter:
             loss.backward()
         work.append(counter.get_total_flops())
@@ -105,7 +107,7 @@ def test_logits_beside_labels_are_made_when_read():
         (output.loss + extra).backward()
         grads.append({name: param.grad for name, param in model.named_parameters()})
     assert_matches(*grads)
-    loss, logits, *_ = ours(**plain(), return_dict=False)
+    logits = ours(**plain(), return_dict=False)[1]
     assert logits.shape == output.logits.shape and error(logits.detach(), output.logits.data) < 1e-5
     with torch.no_grad():
         assert type(ours(**plain()).logits) is torch.Tensor

@@ -31,4 +31,7 @@ class Guards:
 
     def check(self) -> None:
         for buffer, outside in self._buffers:
-            require((buffer.cpu()[outside] == _VALUE).all(), "it wrote outside a tensor")
+            require(
+                (buffer.cpu()[outside] == torch.tensor(_VALUE).to(buffer.dtype)).all(),
+                "it wrote outside a tensor",
+            )

@@ -2,17 +2,20 @@
 
 There, torch's bf16 products are plain loops, while its fp32 ones are tuned. So the few operators
 beneath linear layers, matmul, attention and convolution widen their inputs and round their result.
+On x86, products of two matrices have a native kernel that needs no widened copies.
 """
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ds_cpu import _library, _native
 from ds_cpu._internals import ATTENTION
+from ds_cpu._kernels import matmul
 from ds_cpu._overrides import Kernel, Wrappers
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
@@ -35,6 +38,10 @@ def _widened(name: str, original: Kernel) -> Kernel:
             name in _PRODUCTS and _is_matrix_vector(*tensors[-2:])
         ):
             return original(keys, *args, **kwargs)
+        if name in ("mm", "addmm") and not kwargs and (native := _native_products()):
+            operands_of_product = *args[-2:], args[0] if name == "addmm" else None
+            if matmul.suits(*operands_of_product):
+                return matmul.matmul(native, *operands_of_product)
         result = original(keys, *map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
         if isinstance(result, Tensor):
             return result.bfloat16()
@@ -43,6 +50,13 @@ def _widened(name: str, original: Kernel) -> Kernel:
         return tuple(None if tensor is None else tensor.bfloat16() for tensor in result)
 
     return run
+
+
+@cache
+def _native_products() -> _native.Native | None:
+    """The other variants have not been shown to match torch's fp32 product."""
+    variant = _library.best_variant()
+    return _native.threaded(variant) if variant in ("avx2", "avx512") else None
 
 
 def _is_matrix_vector(left: Tensor, right: Tensor) -> bool:

@@ -95,9 +95,13 @@ class Kernel:
 
 def load(module: str, op: str, variant: str) -> Any:
     """The module has a binding named after the op, or for an optimizer, a class."""
-    found, native = getattr(import_module(f"ds_cpu._kernels.{module}"), op), Native(variant)
-    _borrow_threads()
+    found, native = getattr(import_module(f"ds_cpu._kernels.{module}"), op), threaded(variant)
     return functools.partial(found, native) if isinstance(found, type) else Kernel(found, native)
+
+
+def threaded(variant: str) -> Native:
+    _borrow_threads()
+    return Native(variant)
 
 
 def _function(name: str, variant: str) -> Any:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+import ds_accel
 from ds_accel import FallbackWarning
 from ds_accel.contracts import selected_kernel
 from ds_train import _internals
@@ -30,11 +31,12 @@ _PARTS = {
 }
 
 
-def fuse(model: _Model) -> _Model:
+def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
     """Give a Llama, Mistral, Qwen2, Qwen3, Phi-3 or Gemma 3 fused forward and backward passes.
 
     The model is changed in place and returned. It keeps its classes, parameters and state dict,
     and may be inside a wrapper such as peft's. A part with replaced code is left as it is.
+    For the whole process, it switches on the accelerator's `cache_memory` and `fast_bf16`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse() takes a torch.nn.Module, not {type(model).__name__}")
@@ -47,6 +49,8 @@ def fuse(model: _Model) -> _Model:
         more = f" and {len(left) - 1} more" * (len(left) > 1)
         message = f"fuse() leaves parts whose code has been replaced: {left[0] or 'the loss'}{more}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
+    if fast_bf16:
+        ds_accel.get_accelerator().fast_bf16()
     return model
 
 
@@ -77,6 +81,8 @@ def _install(model: nn.Module) -> list[str]:
     _internals.check_hook_tables(model)
     from ds_train._fuse import head, layers, stock
 
+    # Otherwise every step would fault in its activations and largest gradients anew.
+    ds_accel.get_accelerator().cache_memory()
     methods = {"RMSNorm": layers.FusedNorm, "MLP": layers.FusedMlp}
     methods |= {"Attention": layers.FusedAttention, _HEAD: head.FusedLanguageModel}
     left = []

@@ -30,11 +30,13 @@ def traceable(shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
 
 def first_order(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
-    """torch's `once_differentiable` can leave a kernel's term out of a second derivative silently."""
+    """torch's `once_differentiable` can silently leave a term out of a second derivative."""
 
     def checked(ctx: Any, grad: torch.Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError("a fused model has no second derivative, so create_graph must be off")
+            raise RuntimeError(
+                "a fused model has no second derivative, so create_graph must be off"
+            )
         return backward(ctx, grad)
 
     return checked
