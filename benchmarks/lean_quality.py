@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_accel
 from ds_accel.optim import FusedAdamW
-from ds_train import LeanAdamW
+from ds_train import LeanAdamW, fuse
 from ds_train._cli.text import ByteTransformer, read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,20 +36,25 @@ class Job(NamedTuple):
 def text_job() -> Job:
     """`ds-accel train` with its defaults."""
     tokens = torch.tensor(list(read_text(None)))
-    return Job(lambda: ByteTransformer(64, 128, 3, 4), tokens, 3e-3, 300, 32, 64, 512)
+    return Job(lambda: ByteTransformer(64, 128, 3, 4).bfloat16(), tokens, 3e-3, 300, 32, 64, 512)
+
+
+def pretrained(dtype: torch.dtype) -> nn.Module:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
 
 
 def finetuning_job() -> Job:
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(read_text(None).decode()))
-    return Job(lambda: AutoModelForCausalLM.from_pretrained(MODEL), tokens, 1e-5, 80, 2, 128, 8)
+    return Job(lambda: fuse(pretrained(torch.bfloat16)), tokens, 1e-5, 60, 1, 128, 8)
 
 
 JOBS = {"text": text_job, "finetune": finetuning_job}
 
 
 def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
-    output = model(windows[:, :-1])
-    logits = getattr(output, "logits", output).flatten(0, 1).float()
+    if not isinstance(model, ByteTransformer):
+        return model(windows, labels=windows).loss
+    logits = model(windows[:, :-1]).flatten(0, 1).float()
     return nn.functional.cross_entropy(logits, windows[:, 1:].flatten())
 
 
@@ -59,7 +64,7 @@ def train(job: Job, kind: type[FusedAdamW], beta2: float, seed: int) -> list[flo
     held_out = job.tokens[split:].unfold(0, job.context + 1, job.context)
     held_out = held_out[:: math.ceil(len(held_out) / job.held_out)]
     torch.manual_seed(seed)
-    model = job.build().bfloat16()
+    model = job.build()
     optimizer = kind(model.parameters(), betas=(0.9, beta2), max_grad_norm=1.0)
     losses = []
     for step in range(1, job.steps + 1):

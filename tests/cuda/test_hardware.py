@@ -11,6 +11,7 @@ import ds_infer
 import ds_train
 from ds_accel import conformance, ops
 from ds_accel.optim import FusedAdamW
+from support import fusing
 from support.adam import DTYPES, SIZES, Twins, assert_identical, make_params, set_grads, snapshot
 from support.language_models import FAMILIES, bloom, check_stepwise, decoder, gpt2, words
 from support.models import Awkward, batch, gathered, groups_of, loss_of
@@ -173,6 +174,15 @@ def test_every_stage_trains_and_resumes_as_on_the_cpu(tmp_path):
     ((_, on_cpu),) = run_ranks(train_and_resume, 1, tmp_path, **options)
     assert backend == "nccl"
     torch.testing.assert_close(on_gpu, on_cpu)
+
+
+@pytest.mark.parametrize("family", fusing.FUSABLE)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_fused_training(family, dtype, tolerance):
+    (ours, exact), inputs = fusing.twins(family, dtype), fusing.padded()
+    with fusing.pinned("cuda-triton", fusing.TRAINING_OPS):
+        actual = fusing.results(ours.cuda(), {key: x.cuda() for key, x in inputs.items()})
+    fusing.assert_matches(actual, fusing.results(exact, inputs), tolerance)
 
 
 def test_the_train_command():

@@ -79,6 +79,14 @@ def test_the_reported_losses_are_those_of_the_base_and_of_the_export(base, tmp_p
     assert {*os.listdir(tmp_path / "again"), "checkpoint"} == {*os.listdir(tmp_path / "out")}
 
 
+def test_it_fuses_unless_told_not_to_and_learns_the_same(base, tmp_path, capsys):
+    settings = ["--steps", 3, "--lr", 0.003, "--accumulate", 2]
+    fused = report(capsys, job(base, tmp_path / "fused", *settings))
+    stock = report(capsys, job(base, tmp_path / "stock", *settings, "--no-fuse"))
+    assert (fused["fused"], stock["fused"]) == (f"with cpu-{best_variant()} kernels", "no")
+    assert fused["held_out_loss"] == pytest.approx(stock["held_out_loss"], abs=1e-4)
+
+
 def test_a_killed_run_resumes_to_the_same_weights(base, tmp_path, capsys):
     settings = ["--steps", 16, "--lr", 0.003, "--save-every", 2, "--batch-size", 5]
     straight = report(capsys, job(base, tmp_path / "straight", *settings))

@@ -216,6 +216,26 @@ def every_stage(rank, folder):
     output.loss.backward()
 
 
+def alone_with_a_hook(rank):
+    model = ds_train.prepare(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2)))[0]
+    model(torch.ones(3)).sum().backward()
+    plain_grads = [param.grad.clone() for param in model.parameters()]
+    assert model.module[0].weight.grad.untyped_storage().nbytes() == 15 * 4  # so not in a bucket
+
+    def doubling(state, bucket):
+        (future := torch.futures.Future()).set_result(bucket.buffer() * 2)
+        return future
+
+    model.zero_grad()
+    model.register_comm_hook(None, doubling)
+    model(torch.ones(3)).sum().backward()
+    torch.testing.assert_close([param.grad / 2 for param in model.parameters()], plain_grads)
+
+
+def test_one_rank_has_no_buckets_until_a_hook_needs_them():
+    run_ranks(alone_with_a_hook, 1)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_stage_then_export(ranks, tmp_path):
     run_ranks(every_stage, ranks, tmp_path / "out")

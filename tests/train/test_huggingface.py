@@ -23,6 +23,7 @@ import ds_train
 from ds_accel import DsAccelError
 from ds_accel.optim import FusedAdamW
 from ds_train import huggingface
+from support.fusing import FUSED_STEPS, steps_of
 from support.pretrained import WORDS, byte_tokenizer, tiny_llama
 from support.processes import ROOT, run
 
@@ -245,6 +246,24 @@ def test_each_model_from_model_init_gets_a_new_optimizer(tmp_path):
     huggingface.attach(trainer)
     for _ in range(2):
         assert_same(train(trainer), expected)
+        assert is_fused(trainer.model)
+
+
+def is_fused(model):
+    ids = torch.arange(3, 9)[None]
+    return steps_of(model(ids, labels=ids).loss) >= FUSED_STEPS
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_attach_fuses_and_says_so_unless_told_not_to(tmp_path, capsys, fuse):
+    huggingface.setup()
+    trainer = make(tmp_path, bf16=True)
+    huggingface.attach(trainer, fuse=fuse)
+    assert ("the model is fused" in capsys.readouterr().err) == fuse
+    with mock.patch("ds_train._fuse.logits.LazyLogits._tensor", side_effect=AssertionError):
+        train(trainer)
+    assert is_fused(trainer.model) == fuse
+    assert len(trainer.predict(examples()).predictions) == len(examples())
 
 
 @pytest.mark.parametrize("optimizer", [None, torch.optim.SGD])

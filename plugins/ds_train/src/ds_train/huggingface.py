@@ -96,9 +96,22 @@ def attach(
     attachment = _Attachment(trainer, optimizer, options)
     attachment.check()
     attachment.install()
-    kernels = fuse and fuse_if_possible(trainer.model, trainer.args.device)  # type: ignore[arg-type]
+    if fuse:
+        _fuse_models(trainer)
+
+
+def _fuse_models(trainer: Any) -> None:
+    kernels = fuse_if_possible(trainer.model, trainer.args.device)
     if kernels and trainer.is_world_process_zero():
         print(f"ds-accel: the model is fused ({kernels}); see attach(fuse=False)", file=sys.stderr)
+    if kernels and trainer.model_init:
+        make = trainer.call_model_init
+
+        def make_fused(trial: Any = None) -> Any:
+            fuse_if_possible(model := make(trial), trainer.args.device)
+            return model
+
+        trainer.call_model_init = make_fused
 
 
 def _on_our_device(post_init: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -25,6 +25,7 @@ FOR_EVERY_STAGE = (
 FOR_STAGES_0_AND_1 = (
     *(f"{_DDP}.{name}" for name in ("_post_forward", "_build_params_for_reducer")),
     *(f"{_DDP}.{name}" for name in ("_assign_modules_buffers", "_sync_module_buffers")),
+    f"{_DDP}._build_debug_param_to_name_mapping",
     "torch.distributed:Reducer._reset_state",
 )
 
