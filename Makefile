@@ -32,7 +32,7 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/finetuning.py --lora 16
 	$(BIN)/python benchmarks/finetuning.py --batch 1 --length 2048
 	$(BIN)/python benchmarks/finetuning.py --ranks 2 --batch 2
-	$(BIN)/python benchmarks/finetuning.py --loss-alone --contenders ds-accel fp32 autocast
+	$(BIN)/python benchmarks/finetuning.py --loss-alone --contenders ds-accel fp32
 	$(BIN)/python benchmarks/fused_quality.py
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/adam.py --workloads lean --avx2
