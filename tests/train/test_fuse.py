@@ -132,12 +132,6 @@ def test_attention_dropout_draws_what_stock_draws():
     assert_matches(*outcomes)
 
 
-def test_packed_sequences_stay_apart_without_use_cache_false():
-    ours, exact = twins()
-    batch = {key: value for key, value in packed().items() if key != "use_cache"}
-    assert_matches(results(ours, batch), results(exact, packed()))
-
-
 def test_float64_keeps_transformers_code():
     stock = decoder().double()
     with pytest.warns(Warning, match="the loss is not fused"):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
@@ -177,6 +178,30 @@ def test_copies_are_fused_and_independent_and_nothing_outlives_the_model():
     for model in copies:
         assert steps_of(model(**plain()).loss) >= FUSED_STEPS
         assert_matches(results(model, plain()), results(exact, plain()))
+
+
+def test_shallow_copies_never_compute_with_the_original():
+    ours, served = twins()[0], ds_infer.accelerate(decoder())
+    for module in (ours, served.model):
+        with pytest.raises(DsAccelError, match=r"use copy\.deepcopy"):
+            copy.copy(module)(words(1, 3))
+    with pytest.raises(DsAccelError, match="DataParallel cannot run"):
+        served.model._replicate_for_data_parallel()
+    with pytest.warns(FallbackWarning, match="replicas are not fused"):
+        replica = ours.model.norm._replicate_for_data_parallel()
+    replica.weight = torch.zeros(42)
+    assert not replica(torch.ones(42)).any()
+
+
+def test_the_logits_never_lose_a_gradient_silently():
+    output = twins()[0](**plain())
+    with pytest.raises(DsAccelError, match=r"pass it output\.logits\[\.\.\.\]"):
+        checkpoint(torch.sum, output.logits, use_reentrant=True)
+    with pytest.raises(DsAccelError, match="retain_grad would miss it"):
+        output.logits.retain_grad()
+    with torch.inference_mode():
+        output.logits.argmax(-1)
+    assert checkpoint(torch.sum, output.logits[...], use_reentrant=True).requires_grad
 
 
 def test_a_fused_model_can_be_served():

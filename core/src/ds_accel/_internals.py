@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ds_accel.private_api import find
 
+REPLICATE = "_replicate_for_data_parallel"  # how DataParallel copies a module
 _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards")
 _version = find("torch:Tensor._version")
 _world = find("torch.distributed.distributed_c10d:_world")

@@ -96,14 +96,16 @@ def attach(
     attachment = _Attachment(trainer, optimizer, options)
     attachment.check()
     attachment.install()
-    if fuse:
+    if fuse and trainer.args.n_gpu <= 1:  # with more, the Trainer uses DataParallel
         _fuse_models(trainer)
 
 
 def _fuse_models(trainer: Any) -> None:
     kernels = fuse_if_possible(trainer.model, trainer.args.device)
     if kernels and trainer.is_world_process_zero():
-        print(f"ds-accel: the model is fused ({kernels}); see attach(fuse=False)", file=sys.stderr)
+        has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
+        but = ", but not the Trainer's own loss" * has_own_loss
+        print(f"ds-accel: the model is fused ({kernels}){but}; see fuse=False", file=sys.stderr)
     if kernels and trainer.model_init:
         make = trainer.call_model_init
 

@@ -11,6 +11,7 @@ from torch import nn
 import ds_accel
 from ds_accel import FallbackWarning
 from ds_accel.contracts import selected_kernel
+from ds_accel.methods import guard_copies
 from ds_train import _internals
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -48,6 +49,7 @@ def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
     if left := _install(model):
         more = f" and {len(left) - 1} more" * (len(left) > 1)
         message = f"fuse() leaves parts whose code has been replaced: {left[0] or 'the loss'}{more}"
+        message += ". prepare() and the Trainer replace some, so call it before them"
         warnings.warn(message, FallbackWarning, stacklevel=2)
     if fast_bf16:
         ds_accel.get_accelerator().fast_bf16()
@@ -89,6 +91,7 @@ def _install(model: nn.Module) -> list[str]:
     for name, module, part in _parts(model):
         if "forward" not in vars(module) and stock.has_stock_code(module):
             vars(module)["forward"] = methods[part](module)
+            guard_copies(module)
         elif not isinstance(vars(module).get("forward"), stock.FusedMethod):
             left.append(name)
     return left

@@ -28,10 +28,6 @@ class FusedLanguageModel(FusedMethod):
         if isinstance(kept, Tensor) or kept or not _has_plain_head(module):
             return None
         wants_dict = given.pop("return_dict", None)
-        if given.get("position_ids") is not None and module.training:
-            # With a cache, which training does not need, transformers overlooks packed sequences.
-            has_cache = given.get("cache", given.get("past_key_values")) is not None
-            given["use_cache"] = given.get("use_cache") or has_cache
         outputs = module.model(**given, return_dict=True)
 
         head, hidden = module.lm_head, outputs.last_hidden_state

@@ -44,26 +44,37 @@ class LazyLogits:
         self.dtype = torch.float32 if torch.is_autocast_enabled(self.device.type) else hidden.dtype
 
     def _tensor(self) -> Tensor:
+        if _internals.is_inside_custom_function():
+            raise DsAccelError(
+                "an autograd.Function would drop the gradient of a fused model's logits, which "
+                "are not yet a tensor; pass it output.logits[...]"
+            )
         if self._value is None:
             if cause := self._obstacle():
                 raise DsAccelError(
                     f"the fused loss made no logits, and they cannot be computed now: {cause}. "
                     "Call the model without labels to get them, or do not fuse it"
                 )
-            with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            unmixed = torch.autocast(self.device.type, enabled=False)
+            with torch.inference_mode(False), torch.enable_grad(), unmixed:
                 logits = self._hidden @ self._weight.to(self._hidden.dtype).T
                 self._value = capped(logits, self._softcap).to(self.dtype)
         return self._value
 
     def _obstacle(self) -> str | None:
         if self._head.weight is not self._weight:
-            return "the head is sharded"
+            return "the head is sharded, or its weight has been replaced"
         is_stale = not torch.equal(self._checksums, _checksums(self._weight.detach()))
         return "the head's weight has changed, so read them before the step" if is_stale else None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"the logits have no attribute {name!r}")
+        if name in ("retain_grad", "register_hook"):
+            raise DsAccelError(
+                f"the fused loss's gradient bypasses the logits, so {name} would miss it; "
+                "call the model without labels, and compute the loss from its logits"
+            )
         return getattr(self._tensor(), name)
 
     def __repr__(self) -> str:

@@ -56,6 +56,12 @@ def after_backward(callback: Callable[[], object]) -> None:
     engine.queue_callback(callback)
 
 
+def is_inside_custom_function() -> bool:
+    """Only there, and in inference mode, does torch switch off forward-mode gradients."""
+    is_enabled = find("torch._C:_is_fwd_grad_enabled", lambda: True)
+    return not is_enabled() and not torch.is_inference_mode_enabled()
+
+
 def reduced_parameters(ddp: Any) -> list[Tensor]:
     return list(ddp._build_params_for_reducer()[0])
 
