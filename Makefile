@@ -6,7 +6,11 @@ PACKAGES := core $(wildcard plugins/*)
 NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
 ALL_WEIGHTS := --weights bf16 int8 int4
 
-.PHONY: demo test soak lint bench install clean
+OLDEST_TORCH := 2.11.*
+QUICK_TESTS := $(addprefix tests/,core/test_adam.py core/test_private_names.py cpu/test_shm_engines.py \
+	train/test_stages.py train/test_checkpoint.py train/test_fuse_composition.py infer/test_families.py)
+
+.PHONY: demo test soak compat wheels lint bench install clean
 
 demo: install
 	$(BIN)/ds-accel devices
@@ -21,6 +25,23 @@ test: install $(VENV)/.test
 soak: install $(VENV)/.test
 	$(BIN)/python -m pytest -m soak
 
+# Each torch from PyPI takes about 6 GB.
+compat: $(VENV)/.wheels
+	$(BIN)/python tools/build_wheels.py --out $(VENV)/dist --machines $$(uname -m)
+	$(call test_with,$(VENV)-oldest,'torch==$(OLDEST_TORCH)')
+	$(call test_with,$(VENV)-newest,torch)
+
+define test_with
+$(PYTHON) -m venv $(1)
+$(1)/bin/python -m pip install --quiet --no-compile --upgrade $(2) -r requirements/compat.txt
+$(1)/bin/python -m pip install --quiet --force-reinstall --no-deps $(VENV)/dist/*.whl
+$(1)/bin/python -c 'import torch; print("torch", torch.__version__)'
+$(1)/bin/python -m pytest -n 2 --dist loadfile $(QUICK_TESTS)
+endef
+
+wheels: $(VENV)/.wheels
+	$(BIN)/python tools/build_wheels.py
+
 lint: install $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,7 +53,7 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/finetuning.py --lora 16
 	$(BIN)/python benchmarks/finetuning.py --batch 1 --length 2048
 	$(BIN)/python benchmarks/finetuning.py --ranks 2 --batch 2
-	$(BIN)/python benchmarks/finetuning.py --loss-alone --contenders ds-accel fp32
+	$(BIN)/python benchmarks/finetuning.py --loss-alone --contenders ds-accel fp32 autocast
 	$(BIN)/python benchmarks/fused_quality.py
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/adam.py --workloads lean --avx2
@@ -74,4 +95,4 @@ $(VENV)/.packages: $(VENV)/.run $(PACKAGES:%=%/pyproject.toml) $(NATIVE)
 	@touch $@
 
 clean:
-	rm -rf $(VENV) plugins/ds_cpu/src/ds_cpu/*.so
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest dist plugins/ds_cpu/src/ds_cpu/*.so

@@ -62,7 +62,8 @@ def build_library(compiler: list[str], output: Path) -> None:
         jobs = [[*compiler, *FLAGS, "-c", *units[name], "-o", o] for name, o in objects.items()]
         list(pool.map(run, jobs))
         output.unlink(missing_ok=True)  # a running process may have the old file mapped
-        run([*compiler, "-shared", *objects.values(), "-lm", "-pthread", "-o", str(output)])
+        linker = shlex.split(os.environ.get("DS_CPU_LINKER", "")) or compiler
+        run([*linker, "-shared", *objects.values(), "-lm", "-pthread", "-o", str(output)])
 
 
 class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -75,7 +76,8 @@ class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             output = Path(self._scratch.name, LIBRARY)
             build_library(compiler, output)
             build_data["force_include"][str(output)] = f"ds_cpu/{LIBRARY}"
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        own = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        platform = os.environ.get("DS_CPU_WHEEL_PLATFORM") or own  # set by whoever cross-compiles
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -1,16 +1,20 @@
 """What users install: sdists, wheels and git URLs, run outside the checkout."""
 
 import json
+import platform
 import shutil
 import sys
 import sysconfig
 import zipfile
-from importlib.metadata import distributions
+from importlib.metadata import PathDistribution, distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+import ds_accel
 from ds_cpu._library import best_variant
+from support.pretrained import save_tiny_model
 from support.processes import ROOT, run
 
 PACKAGES = [ROOT / "core", *sorted((ROOT / "plugins").iterdir())]
@@ -46,8 +50,8 @@ class Environment:
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    for package in PACKAGES:  # `build` makes the wheel from the sdist, which proves both
-        run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, package])
+    build = [sys.executable, ROOT / "tools/build_wheels.py", "--out", folder]
+    assert "auditwheel confirms" in run([*build, "--machines", platform.machine()]).stdout
     return folder
 
 
@@ -61,7 +65,21 @@ def test_wheels_are_typed_licensed_and_serve_every_python(dist):
         assert ("libds_cpu.so" in names) == native
         starts_with_python = "ds_deepspeed.pth" in zipfile.ZipFile(wheel).namelist()
         assert starts_with_python == wheel.name.startswith("ds_accel_deepspeed-")
-        assert ("-py3-none-linux_" if native else "-py3-none-any") in wheel.name
+        assert ("-py3-none-manylinux_2_28_" if native else "-py3-none-any") in wheel.name
+
+
+def test_the_metadata_is_ready_to_publish(dist):
+    for wheel in dist.glob("*.whl"):
+        root = zipfile.Path(wheel)
+        found = PathDistribution(next(p for p in root.iterdir() if p.name.endswith(".dist-info")))
+        assert found.metadata["Summary"] and found.metadata.get_all("Classifier")
+        assert f"# {found.name}\n" in found.metadata["Description"]
+        assert found.version == ds_accel.__version__
+        ranges = {each.name: each.specifier for each in map(Requirement, found.requires)}
+        if found.name == "ds-accel":
+            assert all(v in ranges["torch"] for v in ("2.11.0a0+git1", "2.11.0.dev1", "2.16.0"))
+        else:
+            assert found.version in ranges["ds-accel"] and "0.1.0" not in ranges["ds-accel"]
 
 
 def test_the_core_alone_then_the_main_job_from_wheels(dist, tmp_path):
@@ -80,6 +98,17 @@ def test_the_core_alone_then_the_main_job_from_wheels(dist, tmp_path):
     losses = tuned["held_out_loss"]
     assert losses["40"] < losses["0"] - 1
     assert losses == pytest.approx(json.loads(plain.stdout)["held_out_loss"], abs=1e-3)
+
+
+def test_fine_tuning_and_generating_with_no_compiler(dist, tmp_path):
+    environment, base = Environment(tmp_path), save_tiny_model(tmp_path / "base")
+    environment.install(*dist.glob("*.whl"))
+    (tmp_path / "data.jsonl").write_text('{"text": "abcdefgh"}\n' * 10)
+    job = ["--model", base, "--data", "data.jsonl", "--out", "tuned", "--steps", 40, "--lr", 0.02]
+    report = json.loads(environment.run("ds-accel", "finetune", *job, "--json").stdout)
+    assert report["fused"] == f"with cpu-{best_variant()} kernels"
+    prompt = ["--model", "tuned", "--quantize", "int8", "--prompt", "abc"]
+    assert "defgh" in environment.run("ds-accel", "generate", *prompt).stdout
 
 
 def test_installing_from_a_git_url(tmp_path, monkeypatch):
@@ -131,6 +160,7 @@ def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
         assert "No problems" in environment.run("ds-accel", "check", "--plugin", plugin).stdout
     report = json.loads(environment.run("ds-accel", *TRAIN, "--device", "acme").stdout)
     assert report["device"].startswith("acme")
+    assert report["held_out_loss"]["40"] < report["held_out_loss"]["0"] - 1
     rows = json.loads(environment.run("ds-accel", "ops", "--json").stdout)["ops"]
     winners = [row["selected"] for row in rows if (row["op"], row["device"]) == ("packbits", "cpu")]
     assert winners == ["numpy", *[f"cpu-{best_variant()}"] * 2]

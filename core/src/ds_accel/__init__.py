@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ds_accel.accelerator import Accelerator
     from ds_accel.contracts import Op
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Accelerator",
     "Command",
