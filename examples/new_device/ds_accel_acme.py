@@ -1,4 +1,4 @@
-"""A complete device plugin. Acme's "cards" are the host, so that it runs anywhere."""
+"""A complete device plugin. `torch_acme` stands for the vendor's extension of torch."""
 
 import os
 
@@ -12,11 +12,14 @@ def probe() -> Probe:
 
 
 def load() -> type:
-    # Imported late, since it needs torch. For a device with its own torch module, such as
-    # torch.cuda, subclass ds_accel.Accelerator instead.
-    from ds_accel.host import HostAccelerator
+    import torch_acme  # noqa: F401  # it registers the device type; this needs torch, so it is late
 
-    class Acme(HostAccelerator):
+    from ds_accel import Accelerator
+
+    class Acme(Accelerator):
+        def is_synchronized_device(self) -> bool:
+            return True
+
         def visible_devices_envs(self) -> list[str]:
             return ["ACME_CARDS"]
 
@@ -28,4 +31,4 @@ def load() -> type:
 
 @hookimpl
 def ds_devices() -> list[DeviceOffer]:
-    return [DeviceOffer(name="acme", device_type="cpu", priority=90, probe=probe, load=load)]
+    return [DeviceOffer(name="acme", device_type="acme", priority=90, probe=probe, load=load)]

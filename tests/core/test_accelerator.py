@@ -1,3 +1,6 @@
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -71,6 +74,16 @@ def test_memory_figures_follow_an_allocation(host):
     host.reset_peak_memory_stats()
     assert host.max_memory_allocated() - host.memory_allocated() < 2**24
     assert 0 < host.available_memory() <= host.total_memory()
+
+
+def test_memory_figures_without_a_peak_or_its_reset_as_under_gvisor(monkeypatch):
+    host, read = HostAccelerator("cpu", "cpu"), Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda *a, **k: read(*a, **k).replace("VmHWM", "Other"))
+    monkeypatch.setattr(Path, "write_text", mock.Mock(side_effect=FileNotFoundError))
+    torch.ones(2**25)
+    assert host.max_memory_allocated() - host.memory_allocated() > 2**26
+    host.reset_peak_memory_stats()
+    assert 0 <= host.max_memory_allocated() - host.memory_allocated() < 2**24
 
 
 def test_the_rest_of_the_host(host):

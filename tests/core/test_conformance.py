@@ -131,9 +131,13 @@ def example(page):
     return (ROOT / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
 
 
-def test_the_manuals_timer_and_throttle(site, unpackaged, monkeypatch):
-    monkeypatch.setenv("ACME_CARDS", "0")
-    device = (ROOT / "examples/new_device/ds_accel_acme.py").read_text()
+def test_the_manuals_timer_and_throttle(site, unpackaged):
+    device = """
+@hookimpl
+def ds_devices():
+    load = "ds_accel.host:HostAccelerator"
+    return [DeviceOffer(name="acme", device_type="cpu", probe=Probe.ready, load=load)]
+"""
     site.install("acme", device + example("vendors.md"))
     subjects = {result.subject for result in conformance.assert_conforms("acme").results}
     assert subjects >= {"device acme", "wrapper on acme", "wrapper on cpu"}

@@ -1,6 +1,7 @@
 """The real Triton kernels, interpreted and compiled; and the plugin over a fake driver."""
 
 import json
+import os
 import sys
 from importlib.util import find_spec
 from unittest import mock
@@ -102,6 +103,7 @@ def driver(site, monkeypatch):
     """Two GPUs, and an error from anything that would spoil a later fork."""
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    monkeypatch.setattr(torch.version, "cuda", None)  # so that no driver's version is asked for
     for name in ("is_available", "init", "_lazy_init"):
         monkeypatch.setattr(torch.cuda, name, mock.Mock(side_effect=AssertionError(name)))
     return monkeypatch
@@ -115,6 +117,38 @@ def test_selection_makes_no_context(driver):
     env = {"CUDA_VISIBLE_DEVICES": "GPU-aa,MIG-bb"}
     cuda.set_visible_devices_envs(env, [1])
     assert env == {"CUDA_VISIBLE_DEVICES": "MIG-bb"}
+
+
+def test_on_rocm_the_variable_that_wins_is_narrowed(driver):
+    driver.setattr(torch.version, "hip", "7.0")
+    for env in ({"HIP_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "4,5"}):
+        ds_accel.get_accelerator().set_visible_devices_envs(env, [1])
+        with mock.patch.dict(os.environ, env):
+            assert torch.cuda._parse_visible_devices() == [5]
+
+
+@pytest.mark.parametrize(("version", "state"), [(12080, "broken"), (13000, "ready")])
+def test_a_driver_that_is_too_old_for_torch_is_broken(driver, tmp_path, version, state):
+    (tmp_path / "cuda.c").write_text(f"int cuDriverGetVersion(int *v) {{ *v = {version}; }}")
+    run(["cc", "-shared", "-fPIC", tmp_path / "cuda.c", "-o", tmp_path / "libcuda.so.1"])
+    driver.setattr(_plugin, "_DRIVER_LIBRARY", str(tmp_path / "libcuda.so.1"))
+    driver.setattr(torch.version, "cuda", "13.1")
+    probe = _plugin._probe()
+    assert probe.state == state and ("supports CUDA 12.8" in probe.reason) == (state == "broken")
+
+
+@pytest.mark.parametrize(
+    ("rank", "current", "chosen"), [("1", 0, [1]), ("1", 3, []), ("4", 0, []), ("-1", 0, [])]
+)
+def test_under_torchrun_a_rank_starts_on_its_own_gpu_unless_it_chose(driver, rank, current, chosen):
+    calls = []
+    fakes = {"device_count": lambda: 4, "is_initialized": lambda: True, "set_device": calls.append}
+    fakes |= {"current_device": lambda: current, "_lazy_call": lambda call: call()}
+    for name, fake in fakes.items():
+        driver.setattr(torch.cuda, name, fake)
+    driver.setenv("LOCAL_RANK", rank)
+    ds_accel.get_accelerator()
+    assert calls == chosen
 
 
 def test_bf16_is_declined_below_capability_8(triton, driver):

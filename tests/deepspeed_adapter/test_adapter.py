@@ -1,16 +1,16 @@
 """The adapter's members: on the CPU, on the example device, and over fake drivers."""
 
 import copy
-import os
 import pickle
 import sys
 
 import pytest
 import torch
 
+from support import acme
 from support.processes import ROOT
 from support.ranks import run_ranks
-from support.under_deepspeed import import_deepspeed
+from support.under_deepspeed import import_deepspeed, run_deepspeed_ranks
 
 FACTS = [
     "is_synchronized_device",
@@ -87,10 +87,9 @@ def test_on_the_cpu():
 
 
 def on_the_example_device(rank, path):
-    sys.path.insert(0, path)
-    del os.environ["DS_ACCEL_DEVICE"]
+    acme.enter(path)
     adapter = import_deepspeed(rank).get_accelerator()
-    check_constructors(adapter)
+    assert adapter.FloatTensor([1, 2]).device.type == "acme" and not adapter.is_fp64_supported()
     env = {"ACME_CARDS": "4,5,6"}
     adapter.set_visible_devices_envs(env, [0, 2])
     backends = [adapter.get_compile_backend()]
@@ -100,10 +99,47 @@ def on_the_example_device(rank, path):
     return adapter.visible_devices_envs(), env, [*backends, adapter.get_compile_backend()]
 
 
-def test_on_the_example_device(site):
-    site.install("acme", (ROOT / "examples/new_device/ds_accel_acme.py").read_text())
-    (result,) = run_ranks(on_the_example_device, 1, str(site.path), backend=None, ACME_CARDS="0")
-    assert result == (["ACME_CARDS"], {"ACME_CARDS": "4,6"}, ["eager", "aot_eager"])
+def test_on_the_example_device(tmp_path):
+    ((names, env, backends),) = run_ranks(
+        on_the_example_device, 1, acme.install(tmp_path), backend=None
+    )
+    assert "ACME_CARDS" not in names  # the launcher would delete it
+    assert (env["ACME_CARDS"], backends) == ("4,6", ["eager", "aot_eager"])
+
+
+def over_a_fake_gaudi_bridge(rank):
+    sys.path.insert(0, str(ROOT / "tests/fixtures/fake_habana"))
+    adapter = import_deepspeed(rank).get_accelerator()
+    adapter.set_device(torch.device(adapter.device_name(0)))  # as ZeRO-3 does
+    env = {"HABANA_VISIBLE_MODULES": "4,5"}
+    env.pop(adapter.visible_devices_envs()[0], None)  # as the launcher does, given --num_gpus 2
+    adapter.set_visible_devices_envs(env, [0, 1])
+    adapter.set_visible_devices_envs(unset := {}, [0, 1])
+    return env["HABANA_VISIBLE_MODULES"], "HABANA_VISIBLE_MODULES" in unset
+
+
+def test_over_a_fake_gaudi_bridge():
+    results = run_ranks(over_a_fake_gaudi_bridge, 1, backend=None, DS_ACCEL_DEVICE="hpu")
+    assert results == [("4,5", False)]
+
+
+def fp16_at_stage_0(rank):
+    deepspeed, model = import_deepspeed(rank), torch.nn.Linear(4, 1)
+    config = {"train_batch_size": 1, "optimizer": {"type": "AdamW"}, "fp16": {"enabled": True}}
+    with pytest.raises(ValueError, match="a loss scale that it never applied"):
+        deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+    assert model.weight.dtype == torch.float32
+    config["fp16"]["loss_scale"] = 1
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
+        0
+    ]
+    engine.backward(engine(torch.ones(1, 4).half()).sum())
+    engine.step()
+    return float(engine.get_global_grad_norm())
+
+
+def test_fp16_at_stage_0_is_refused_unless_it_is_unscaled():
+    assert run_deepspeed_ranks(fp16_at_stage_0, 1) == [pytest.approx(5**0.5, rel=1e-3)]
 
 
 def over_a_fake_cuda_driver(rank):
@@ -114,6 +150,9 @@ def over_a_fake_cuda_driver(rank):
     deepspeed = import_deepspeed(rank)
     adapter, builders = deepspeed.get_accelerator(), deepspeed.ops.op_builder
     adapter.set_device("cuda:1")
+    env = {"CUDA_VISIBLE_DEVICES": "4,5"}  # with a hostfile, --include host:5 names an id
+    adapter.set_visible_devices_envs(env, [5])
+    assert env == {"CUDA_VISIBLE_DEVICES": "5"}
     assert facts_of(adapter) == [False] * 4
     assert (adapter.device_name(), adapter.current_device_name()) == ("cuda", "cuda:1")
     assert (adapter.Stream, adapter.Event) == (torch.cuda.Stream, torch.cuda.Event)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import ROOT, require_programs, run
+from support import acme
+from support.processes import require_programs, run
 from support.under_deepspeed import BIN, PROGRAMS, SWITCHED_ON, free_port
 
 
@@ -34,12 +35,12 @@ def test_the_deepspeed_launcher(tmp_path):
     assert len(report_in(tmp_path)["2"]["later"]) == 161
 
 
-def test_an_outside_vendors_plugin_under_torchrun(site, tmp_path):
-    site.install("acme", (ROOT / "examples/new_device/ds_accel_acme.py").read_text())
-    done = torchrun("train.py", tmp_path, **SWITCHED_ON, ACME_CARDS="0", PYTHONPATH=str(site.path))
+def test_an_outside_vendors_plugin_under_torchrun(tmp_path):
+    env = {**SWITCHED_ON, **acme.ENVIRONMENT, "PYTHONPATH": acme.install(tmp_path)}
+    done = torchrun("train.py", tmp_path, **env)
     assert done.stderr.count("ds-accel: ") == done.stderr.count("runs on the acme plugin") == 1
     report = json.loads((tmp_path / "0.json").read_text())
-    assert "ds_deepspeed" in report["kernels"][0] and report["backend"] == "gloo"
+    assert "ds_deepspeed" in report["kernels"][0] and report["backend"] == "acme"
 
 
 def test_the_hugging_face_trainer(tmp_path):

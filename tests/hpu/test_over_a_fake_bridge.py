@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import ds_accel
+import ds_infer
+import ds_train
 from ds_accel import FallbackWarning, conformance, ops
 from ds_accel.optim import FusedAdam, FusedAdamW
 from ds_hpu import _plugin
+from support.language_models import decoder
 from support.processes import ROOT
 from support.ranks import run_ranks
 
@@ -72,6 +75,8 @@ def accelerator_keeps_to_the_bridges_limits(lazy):
     hpu = ds_accel.get_accelerator("hpu")
     assert not (hpu.is_synchronized_device() or hpu.use_host_timers())
     assert hpu.resolves_data_dependency() and hpu.handles_memory_backpressure()
+    assert not (hpu.supports_async_host_copies() or hpu.supports_reduce_avg())
+    hpu.check_model(torch.nn.Linear(1, 1))
     hpu.synchronize(3)
     hpu.empty_cache()
     hpu.set_rng_state(hpu.get_rng_state(3), 3)
@@ -101,9 +106,19 @@ def accelerator_keeps_to_the_bridges_limits(lazy):
     ],
 )
 def test_in_both_modes(check, lazy):
-    assert run_ranks(with_bridge, 1, check.__name__, backend=None, PT_HPU_LAZY_MODE=lazy) == [
-        "held"
-    ]
+    env = {"PT_HPU_LAZY_MODE": lazy, "PT_HPU_WEIGHT_SHARING": "0"}
+    assert run_ranks(with_bridge, 1, check.__name__, backend=None, **env) == ["held"]
+
+
+def wrapped_parameters_are_refused(lazy):
+    for place in (ds_train.prepare, ds_infer.accelerate):
+        with pytest.raises(ds_accel.UnsupportedError, match="PT_HPU_WEIGHT_SHARING=0"):
+            place(decoder())
+
+
+def test_lazy_modes_weight_sharing_is_refused():
+    env = {"PT_HPU_LAZY_MODE": "1", "DS_ACCEL_DEVICE": "hpu"}
+    run_ranks(with_bridge, 1, wrapped_parameters_are_refused.__name__, backend=None, **env)
 
 
 def test_without_the_bridge_the_probe_says_why(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ HEADER = "from ds_accel import Command, DeviceOffer, KernelOffer, OpOffer, Probe
 def forget_plugins():
     for cached in (_discovery.registry, _selection._best_name, _selection._open):
         cached.cache_clear()
+    _selection.accelerator_of.cache_clear()
     _dispatch.declared.cache_clear()
     for selector in _dispatch.selectors:
         selector.forget()

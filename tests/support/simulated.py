@@ -68,10 +68,11 @@ class Event:
 class Driver:
     """Stands where `torch.cuda` would, and counts the waits that it is asked for."""
 
-    def __init__(self):
+    def __init__(self, devices=1):
         self.host_waits = self.stream_waits = 0
         self._streams = []
-        self._current = self._default = self.Stream()
+        self._defaults = [self.Stream() for _ in range(devices)]  # nothing orders two devices
+        self.set_device(0)
 
     def Stream(self):  # noqa: N802
         self._streams.append(Stream(self))
@@ -102,10 +103,13 @@ class Driver:
             stream.synchronize()
 
     def device_count(self):
-        return 1
+        return len(self._defaults)
 
     def current_device(self):
-        return 0
+        return self._defaults.index(self._default)
+
+    def set_device(self, index):
+        self._current = self._default = self._defaults[index]
 
     def close(self):
         for stream in self._streams:
@@ -113,12 +117,12 @@ class Driver:
 
 
 @contextlib.contextmanager
-def simulated_accelerator(name="simulated", **facts):
+def simulated_accelerator(name="simulated", devices=1, **facts):
     from ds_accel import Accelerator
 
     methods = {fact: lambda self, value=value: value for fact, value in facts.items()}
     accelerator = type("Simulated", (Accelerator,), methods)(name, "cpu")
-    accelerator.module = Driver()
+    accelerator.module = Driver(devices)
     try:
         yield accelerator
     finally:

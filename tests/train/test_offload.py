@@ -111,6 +111,47 @@ def test_clipping_skipping_and_weights_written_by_the_user(native_kernel, dtype)
     assert_identical(snapshot(twins.ours), before)
 
 
+class OnSecondDevice(torch.nn.Parameter):
+    device = torch.device("cpu", 1)
+
+
+def stepped_on(device, params, copies):
+    twins = [param.detach().clone().requires_grad_() for param in params]
+    set_grads(twins)
+    for param, twin in zip(params, twins, strict=True):
+        param.grad = type(param)(twin.grad, requires_grad=False)
+    FusedAdam(twins, lr=0.1).step()
+    with copies:
+        CPUAdam(params, lr=0.1, bucket_size=BUCKET, accelerator=device).step()
+    device.synchronize()
+    return [param.tolist() for param in params], [twin.tolist() for twin in twins]
+
+
+def test_two_devices_do_not_share_buffers():
+    params = [torch.nn.Parameter(torch.zeros(BUCKET)), OnSecondDevice(torch.ones(BUCKET))]
+
+    class LateUploads(SlowCopies):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.copy_ and args[0].data_ptr() == params[0].data_ptr():
+                self.driver.launch(partial(time.sleep, 0.2))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with simulated_accelerator(devices=2) as device:
+        actual, expected = stepped_on(device, params, LateUploads(device.module))
+    assert actual == expected
+
+
+@pytest.mark.parametrize("admits_it", [False, True])
+def test_a_device_whose_events_do_not_cover_copies_gets_blocking_ones(admits_it):
+    with simulated_accelerator(supports_async_host_copies=not admits_it) as device:
+        callbacks = device.Stream()  # where such a copy ends, unseen by any event
+        callbacks.launch(partial(time.sleep, 0.3))
+        actual, expected = stepped_on(
+            device, list(map(torch.nn.Parameter, make_params(SHAPES))), SlowCopies(callbacks)
+        )
+    assert (actual == expected) == admits_it
+
+
 def test_a_model_on_the_host_is_stepped_in_place(native_kernel):
     twins = Twins(make_params(SHAPES, torch.bfloat16), CPUAdam, clip=1.0)
     with SlowCopies(None) as copies:

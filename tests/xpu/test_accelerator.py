@@ -3,13 +3,14 @@
 import os
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import ds_accel
 from ds_accel.timing import DeviceEvents, HostClock
-from ds_xpu import _toolchain
+from ds_xpu import _plugin, _toolchain
 from ds_xpu._accelerator import XpuAccelerator
 from support import simulated
 from support.ranks import run_ranks
@@ -58,6 +59,25 @@ def test_facts_and_tiles(xpu):
     env = {"ZE_AFFINITY_MASK": "0.0,0.1"}
     xpu.set_visible_devices_envs(env, [1])
     assert env == {"ZE_AFFINITY_MASK": "0.1"}
+
+
+def test_an_integrated_gpu_has_memory_figures(xpu):
+    xpu.module.mem_get_info = mock.Mock(side_effect=RuntimeError("no ext_intel_free_memory"))
+    xpu.module.get_device_properties = lambda index: SimpleNamespace(total_memory=100)
+    xpu.module.memory_reserved = lambda: 30
+    assert (xpu.total_memory(), xpu.available_memory()) == (100, 70)
+
+
+def probed(rank, count):
+    started = []  # counting starts the runtime, in whichever process counts
+    torch.version.xpu = "20260000"
+    torch.xpu.device_count = lambda: started.append(True) or int(count)
+    return _plugin._probe().state, started
+
+
+@pytest.mark.parametrize(("count", "state"), [(2, "ready"), (0, "absent"), ("a fault", "broken")])
+def test_the_probe_does_not_start_the_runtime(count, state):
+    assert run_ranks(probed, 1, count, backend=None) == [(state, [])]
 
 
 def build(rank, folder, content):

@@ -108,10 +108,33 @@ def _open(name: str) -> Accelerator:
         raise DeviceError(f"device {name!r} failed to open: {describe(error)}") from error
     if not isinstance(accelerator, Accelerator):
         raise DeviceError(f"device {name!r} opened as {accelerator!r}, not an Accelerator")
-    index = os.environ.get(INDEX_VARIABLE)
-    if index and accelerator.device_type != "cpu":
+    if accelerator.device_type != "cpu" and (index := _own_index(accelerator)) is not None:
+        accelerator.lazy_call(lambda: accelerator.set_device(index))
+    return accelerator
+
+
+def _own_index(accelerator: Accelerator) -> int | None:
+    """The device that a launcher has given this process."""
+    if index := os.environ.get(INDEX_VARIABLE):
         count = accelerator.device_count()
         if not index.isdecimal() or int(index) >= count:
-            raise DeviceError(f"{INDEX_VARIABLE}={index} is out of range: {name} has {count}")
-        accelerator.lazy_call(lambda: accelerator.set_device(int(index)))
-    return accelerator
+            raise DeviceError(
+                f"{INDEX_VARIABLE}={index} is out of range: {accelerator.name} has {count}"
+            )
+        return int(index)
+    # torchrun says only this. Some schedulers show each rank one device, whatever its number.
+    rank = os.environ.get("LOCAL_RANK", "")
+    if not rank.isdecimal() or not 0 < int(rank) < accelerator.device_count():
+        return None
+    has_started = getattr(accelerator.module, "is_initialized", bool)()
+    has_chosen = has_started and accelerator.current_device() != 0
+    return None if has_chosen else int(rank)
+
+
+@functools.cache
+def accelerator_of(device_type: str) -> Accelerator | None:
+    """The best one that drives such devices, whether or not it is the selected one."""
+    for _, offer in device_offers():
+        if offer.device_type == device_type and run_probe(offer.probe).state == "ready":
+            return _open(offer.name)
+    return None

@@ -66,6 +66,17 @@ class Accelerator:
         """Whether the runtime keeps the host from queueing too far ahead."""
         return self.is_synchronized_device()
 
+    def supports_async_host_copies(self) -> bool:
+        """Whether an event covers a non-blocking copy to or from any slice of pinned memory."""
+        return True
+
+    def supports_reduce_avg(self) -> bool:
+        """Whether its collectives take `ReduceOp.AVG`. If not, callers add and then divide."""
+        return False
+
+    def check_model(self, model: torch.nn.Module) -> None:
+        """Raise `UnsupportedError` if the driver, as it is set up, cannot take this model."""
+
     def timer(self) -> Timer:
         return Timer(self._timer_strategy)
 
@@ -214,11 +225,14 @@ class Accelerator:
 
     def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor with the same values that the device can copy asynchronously."""
-        return tensor if self.device_type == "cpu" else tensor.pin_memory()
+        return tensor.pin_memory() if self._pins_memory() else tensor
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether `pin_memory` would return this very tensor."""
-        return self.device_type == "cpu" or tensor.is_pinned()
+        return not self._pins_memory() or tensor.is_pinned()
+
+    def _pins_memory(self) -> bool:
+        return self.device_type != "cpu" and not self.is_synchronized_device()
 
     # Data types
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
 from ds_accel._internals import default_group
-from ds_accel._selection import get_accelerator
+from ds_accel._selection import accelerator_of, get_accelerator
 
 __all__ = [
     "ReduceOp",
@@ -71,7 +71,10 @@ def inference_all_reduce(
     with torch.no_grad():
         widen = tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float16)
         staged = (tensor.float() if widen else tensor).contiguous()
-        divide = eager and tensor.is_cpu and tensor.is_floating_point() and op == ReduceOp.AVG
+        is_mean = eager and tensor.is_floating_point() and op == ReduceOp.AVG
+        divide = is_mean and (tensor.is_cpu or not _averages(tensor.device))
+        if divide and staged.dtype == torch.float16:  # its sum could overflow
+            staged = staged.float()
         dist.all_reduce(staged, ReduceOp.SUM if divide else op, group)
         if divide:
             staged.div_(dist.get_world_size(group))
@@ -79,6 +82,11 @@ def inference_all_reduce(
             tensor.copy_(staged)
     if eager:
         torch.autograd.graph.increment_version(tensor)
+
+
+def _averages(device: torch.device) -> bool:
+    accelerator = accelerator_of(device.type)
+    return accelerator is None or accelerator.supports_reduce_avg()
 
 
 def broadcast(tensor: torch.Tensor, source: int = 0, group: ProcessGroup | None = None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import resource
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -71,10 +72,22 @@ def _proc_bytes(path: str, key: str) -> int:
     raise DeviceError(f"this system does not report {key} in {path}")
 
 
+def _peak_resident_bytes() -> int:
+    try:
+        return _proc_bytes("/proc/self/status", "VmHWM")
+    except DeviceError:  # gVisor has none
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 class HostAccelerator(Accelerator):
     """The machine's processors as one device. Memory figures are the process's resident set."""
 
+    _peak_before_reset = _highest_seen = 0  # for systems that cannot reset their own peak
+
     def is_synchronized_device(self) -> bool:
+        return True
+
+    def supports_reduce_avg(self) -> bool:
         return True
 
     def device_count(self) -> int:
@@ -129,7 +142,10 @@ class HostAccelerator(Accelerator):
         return _proc_bytes("/proc/self/status", "VmRSS")
 
     def max_memory_allocated(self, index: int | None = None) -> int:
-        return _proc_bytes("/proc/self/status", "VmHWM")
+        """Where the peak cannot be reset, one below the earlier peak is known only if sampled."""
+        self._highest_seen = max(self._highest_seen, self.memory_allocated())
+        peak = _peak_resident_bytes()
+        return max(self._highest_seen, peak if peak > self._peak_before_reset else 0)
 
     def memory_reserved(self, index: int | None = None) -> int:
         return self.memory_allocated()
@@ -138,10 +154,10 @@ class HostAccelerator(Accelerator):
         return self.max_memory_allocated()
 
     def reset_peak_memory_stats(self, index: int | None = None) -> None:
-        try:
+        with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # 5 resets the peak and nothing else
-        except OSError as error:
-            raise DeviceError(f"this system cannot reset peak memory: {error}") from error
+        self._peak_before_reset = _peak_resident_bytes()
+        self._highest_seen = self.memory_allocated()
 
     def total_memory(self, index: int | None = None) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -15,10 +15,30 @@ from ds_accel._internals import is_zerotensor
 from ds_accel._internals import layout_guard as layout_guard
 from ds_accel._internals import local_shard as local_shard
 from ds_accel._internals import version_representatives as version_representatives
+from ds_accel._selection import accelerator_of
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 _HIGH_ADDRESS = 2**40
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, unless the device's plugin says that it has none."""
+    accelerator = None if device.type == "cpu" else accelerator_of(device.type)
+    has_it = accelerator is None or torch.float64 in accelerator.supported_dtypes()
+    return torch.float64 if has_it else torch.float32
+
+
+def move_in_place(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    """Change a parameter's or buffer's device and dtype. Whatever refers to it still does."""
+    moved = tensor.detach().to(device, dtype)
+    try:
+        tensor.data = moved
+    except RuntimeError:  # torch allows that only among the device types that it knows
+        if isinstance(tensor, torch.nn.Parameter):
+            moved = torch.nn.Parameter(moved, tensor.requires_grad)
+        vars(moved).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, moved)
 
 
 def check_plain(tensor: object, what: str) -> None:

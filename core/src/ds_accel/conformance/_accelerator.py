@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any
 
@@ -14,12 +15,27 @@ from ds_accel.conformance._results import require
 
 def _slow_ones(device: torch.device) -> Tensor:
     """Ones that take a device long enough to expose a missing wait."""
-    side = 128 if device.type == "cpu" else 4096
+    return _ones_by_products(device, 128 if device.type == "cpu" else _slow_side(device))
+
+
+def _ones_by_products(device: torch.device, side: int) -> Tensor:
     result = torch.ones(side, side, device=device)
     mean = result / side
     for _ in range(8):
         result = result @ mean
     return result
+
+
+@functools.cache
+def _slow_side(device: torch.device) -> int:
+    """What suits a GPU would take a slow device minutes."""
+    for side in (512, 1024, 2048):
+        _ones_by_products(device, side)[0, 0].item()  # the first may have to compile
+        start = time.perf_counter()
+        _ones_by_products(device, side)[0, 0].item()
+        if time.perf_counter() - start > 0.02:
+            return side
+    return 4096
 
 
 def _basics(accelerator: Accelerator, device: torch.device) -> None:
@@ -51,6 +67,23 @@ def _stream_order(accelerator: Accelerator, device: torch.device) -> None:
             (result + 0).tolist() == [value] * 8, "a read overtook the stream that it waited for"
         )
         accelerator.synchronize()
+
+
+def _host_copies(accelerator: Accelerator, device: torch.device) -> None:
+    """As offload makes them: to and from slices of pinned memory, with an event to wait for."""
+    values = torch.arange(1.0, 2**20 + 1)
+    slots = torch.zeros(2, len(values))
+    slot = (slots if device.type == "cpu" else accelerator.pin_memory(slots))[1]
+    overlaps, side = accelerator.supports_async_host_copies(), accelerator.Stream()
+    with accelerator.stream(side):
+        slot.copy_(values.to(device) * _slow_ones(device)[0, 0], non_blocking=overlaps)
+        (arrival := accelerator.Event()).record()
+    arrival.synchronize()
+    require(torch.equal(slot, values), "an event ended before the copy to the host that it follows")
+    with accelerator.stream(side):
+        returned = torch.empty_like(slot, device=device).copy_(slot, non_blocking=overlaps)
+    accelerator.wait_for(side, returned)
+    require(torch.equal(returned.cpu(), values), "a copy from pinned memory did not arrive")
 
 
 def _timers(accelerator: Accelerator, device: torch.device) -> None:
@@ -105,6 +138,7 @@ def _random_numbers(accelerator: Accelerator, device: torch.device) -> None:
 CASES = {
     "basics": _basics,
     "stream order": _stream_order,
+    "host copies": _host_copies,
     "timers": _timers,
     "throttle": _throttle,
     "random numbers": _random_numbers,

@@ -1,4 +1,4 @@
-"""Checks that need a fresh process: a light import, and a probe that tells the truth."""
+"""Checks that need a fresh process: a light import, an honest probe, and collectives."""
 
 from __future__ import annotations
 
@@ -40,6 +40,30 @@ if os.fork() == 0:  # a probe that made a device context spoils this child
         os._exit(1)
 sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
+
+_COLLECTIVES = """
+import sys, torch, torch.distributed as dist
+from ds_accel import get_accelerator
+accelerator = get_accelerator(sys.argv[1])
+backend = accelerator.communication_backend_name()
+dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+values = torch.arange(4.0, device=accelerator.device())
+words = values.int()
+for op in [dist.ReduceOp.SUM] + [dist.ReduceOp.AVG] * accelerator.supports_reduce_avg():
+    dist.all_reduce(values, op)
+dist.all_reduce(words, dist.ReduceOp.MAX)
+dist.broadcast(values.view(torch.uint8), 0)
+dist.all_to_all_single(exchanged := torch.empty_like(words), words)
+dist.all_gather([gathered := torch.empty_like(words)], exchanged)
+results = values.tolist(), gathered.tolist()
+dist.destroy_process_group()
+if results != ([0, 1, 2, 3],) * 2:
+    sys.exit(f"on one rank, the collectives of {backend} turn 0, 1, 2, 3 into {results}")
+"""
+
+
+def collectives(offer: DeviceOffer) -> None:
+    _run(_COLLECTIVES, offer.name)
 
 
 def light_import(plugin: Plugin) -> None:

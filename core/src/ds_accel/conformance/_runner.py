@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from ds_accel.conformance import _accelerator, _packaging, _wrappers
 from ds_accel.conformance._case import cases_of
 from ds_accel.conformance._results import NO_SUCH_OP, ContractError, Report, Result, Status
 from ds_accel.contracts import Op
-from ds_accel.errors import ConfigurationError
+from ds_accel.errors import ConfigurationError, FallbackWarning
 from ds_accel.offers import DeviceOffer, KernelOffer, OpOffer, Probe, Request
 
 _HOST = torch.device("cpu")
@@ -73,6 +74,27 @@ def _check_device(offer: DeviceOffer, simulate: bool) -> Iterator[Finding]:
         return
     for name in _accelerator.CASES:
         yield _attempt(subject, name, partial(_run_on_device, name, offer, [], simulate))
+    if offer.device_type != "cpu" and not simulate:
+        yield _attempt(subject, "collectives", partial(_packaging.collectives, offer))
+        yield from _check_references(offer)
+
+
+def _check_references(offer: DeviceOffer) -> Iterator[Finding]:
+    """Where no kernel is offered, the op's reference is what programs get on this device."""
+    kernels = [kernel for plugin in registry().active for kernel in plugin.kernels]
+    served = {label(k.op, k.format) for k in kernels if k.device_type == offer.device_type}
+    for key in sorted(registry().contracts.keys() - served):
+        if _attempt("", "", partial(_load_with_cases, key))[2] == "failed":
+            continue  # its own plugin's check says so
+        op = declared(key)
+        for name, case in cases_of(op).items():
+            dtype, device = op.checked[0], get_accelerator(offer.name).device()
+            ours = partial(_run_case, op, REFERENCE, False, partial(case, device, dtype))
+            theirs = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
+            with warnings.catch_warnings():  # one reference may call another op
+                warnings.simplefilter("ignore", FallbackWarning)
+                finding = _attempt(f"references on {offer.name}", f"{key}: {name}", ours)
+            yield _unless_at_fault(finding, theirs, "the op's own reference")
 
 
 def _run_on_device(check: str, offer: DeviceOffer, wrappers: list[str], simulate: bool) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ds_accel.contracts import Op
 from ds_accel.optim import _blocks
-from ds_accel.tensors import layout_guard
+from ds_accel.tensors import layout_guard, widest_float
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 STEP, MASTER = "step", "master"
@@ -124,7 +124,8 @@ class UpdateKernel:
 
     def sum_squares(self, batch: Any) -> Tensor:
         """The sum of the gradients' squares, as a scalar on their device; float64 if it has it."""
-        norms = [torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in batch.grads]
+        dtype = widest_float(batch.grads[0].device)
+        norms = [torch.linalg.vector_norm(grad, dtype=dtype) for grad in batch.grads]
         return torch.stack(norms).square().sum()
 
     @staticmethod

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_accel.tensors import local_shard
+from ds_accel.tensors import local_shard, widest_float
 
 Spread = tuple[Any, ...]
 """The process groups over which a parameter is sharded."""
@@ -40,12 +40,18 @@ def spread_of(param: Any) -> Spread:
     return tuple(map(param.device_mesh.get_group, dims))
 
 
+def _widest(part: Tensor, device: torch.device) -> Tensor:
+    """Ranks may run different kernels, so they agree on this dtype. Only one end may have it."""
+    dtype = widest_float(device)
+    return part.to(device).to(dtype) if dtype == torch.float64 else part.to(dtype).to(device)
+
+
 def add_up(parts: Sequence[Tensor]) -> Tensor:
     if not parts:
         return torch.zeros((), dtype=torch.float64, device="cpu")
     total = parts[0]
     for part in parts[1:]:
-        total = total + part.to(total.device)
+        total = total + (part if part.device == total.device else _widest(part, total.device))
     return total
 
 
@@ -61,11 +67,11 @@ def add_up_over_ranks(
         if own or spread:
             parts.append(add_up(own))
         for process_group in spread:
-            parts[-1] = parts[-1].to(device, torch.float64)  # ranks may run different kernels
+            parts[-1] = _widest(parts[-1], device)
             dist.all_reduce(parts[-1], group=process_group)
     total = add_up(parts)
     if partition is not None:
         process_group, device = partition
-        total = total.to(device, torch.float64)
+        total = _widest(total, device)
         dist.all_reduce(total, group=process_group)
     return total

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from ds_accel import Accelerator
 
 
 class CudaAccelerator(Accelerator):
+    def supports_reduce_avg(self) -> bool:
+        return True
+
     def supported_dtypes(self) -> list[torch.dtype]:
         return [*super().supported_dtypes(), torch.float64]
 
@@ -34,4 +37,13 @@ class CudaAccelerator(Accelerator):
         return "nccl"
 
     def visible_devices_envs(self) -> list[str]:
-        return ["CUDA_VISIBLE_DEVICES"]
+        return ["HIP_VISIBLE_DEVICES"] * bool(torch.version.hip) + ["CUDA_VISIBLE_DEVICES"]
+
+    def set_visible_devices_envs(
+        self, env: MutableMapping[str, str], ids: Sequence[int | str]
+    ) -> None:
+        names = self.visible_devices_envs()  # the first that is set overrules the other
+        inherited = [env[name] for name in names if name in env]
+        alike = dict.fromkeys(names, inherited[0]) if inherited else {}
+        super().set_visible_devices_envs(alike, ids)
+        env.update(alike)

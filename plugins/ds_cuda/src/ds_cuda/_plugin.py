@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from importlib.util import find_spec
 
@@ -35,7 +36,7 @@ _QUANTIZED_KERNELS = {
     for op in ("linear", "gated_experts")
     for format in ("int8", "int4")
 }
-_DRIVER_FILE = "/dev/nvidiactl"
+_DRIVER_FILE, _DRIVER_LIBRARY = "/dev/nvidiactl", "libcuda.so.1"
 
 
 @hookimpl
@@ -67,7 +68,8 @@ def _probe() -> Probe:
     # Counting goes through NVML. is_available() would spoil a later fork.
     count = torch.cuda.device_count()
     if count:
-        return Probe.ready(f"{count} visible")
+        fault = _driver_fault(torch.version.cuda) if torch.version.cuda else None
+        return Probe.broken(fault) if fault else Probe.ready(f"{count} visible")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
         return Probe.absent(f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU")
@@ -78,6 +80,19 @@ def _probe() -> Probe:
     if os.path.exists(_DRIVER_FILE):
         return Probe.broken(f"an NVIDIA driver is loaded, but {reason}")
     return Probe.absent(reason)
+
+
+def _driver_fault(needed: str) -> str | None:
+    """NVML counts GPUs under any driver. Asking for the version starts nothing."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    except OSError as error:
+        return f"the NVIDIA driver's library does not load: {error}"
+    major, minor = version.value // 1000, version.value % 1000 // 10
+    if major >= int(needed.partition(".")[0]):  # a major version's minor ones work together
+        return None
+    return f"the NVIDIA driver supports CUDA {major}.{minor}, but this torch needs {needed}"
 
 
 def _probe_triton() -> Probe:

@@ -10,7 +10,7 @@ from typing import Any
 
 import ds_accel
 from ds_accel import ConfigurationError
-from ds_deepspeed import _builders, _collectives
+from ds_deepspeed import _builders, _collectives, _internals, _loss_scaling
 from ds_deepspeed._adapter import Adapter
 from ds_deepspeed._hook import KNOWN_GOOD, VARIABLE
 
@@ -43,12 +43,15 @@ def finish(deepspeed: Any) -> None:
     for name, builder in served.items():
         if getattr(deepspeed.ops.op_builder, name, None) is not builder:
             raise _unmet(f"it did not take {name} from the accelerator")
+    if not hasattr(deepspeed.DeepSpeedEngine, _internals.ENGINE_CHECK):
+        raise _unmet(f"its engine has no {_internals.ENGINE_CHECK}")
     backend_name = accelerator.communication_backend_name()
     if accelerator.device_type == "cpu":
         backend = getattr(sys.modules.get("deepspeed.comm.torch"), "TorchBackend", None)
         if gaps := _gaps(_collectives.HostRouting, backend, _collectives.REPLACED):
             raise _unmet(f"its TorchBackend differs in {', '.join(gaps)}")
         _collectives.reroute(backend)
+    _loss_scaling.guard(deepspeed.DeepSpeedEngine)
     active = [f"{backend_name} collectives", *_switch_on(accelerator)]
     if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
         kernels = ", ".join(name.removesuffix("Builder") for name in served)

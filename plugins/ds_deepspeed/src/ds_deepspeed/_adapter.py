@@ -119,7 +119,8 @@ class Adapter:
         if not self._on_host:
             named = isinstance(device_index, str | torch.device)
             index = torch.device(device_index).index if named else device_index
-            self.accelerator.set_device(index)  # type: ignore[arg-type]
+            if index is not None:  # where a process drives one card, its name has no index
+                self.accelerator.set_device(index)  # type: ignore[arg-type]
 
     def current_device(self) -> int:
         if self._on_host:
@@ -297,14 +298,20 @@ class Adapter:
         return ["DS_ACCEL_", *dict.fromkeys(["DS_CPU_", own]), *self._stock_or_host.export_envs()]
 
     def visible_devices_envs(self) -> list[str]:
-        # The launcher needs at least one name, and reads its slots from the first.
-        return self.accelerator.visible_devices_envs() or self._stock_or_host.visible_devices_envs()
+        # The launcher deletes the first of these, so it is never one that only the plugin knows.
+        return list(self._stock_or_host.visible_devices_envs())
 
     def set_visible_devices_envs(
         self, current_env: MutableMapping[str, str], local_accelerator_ids: Sequence[int | str]
     ) -> None:
-        owner = self.accelerator if self.accelerator.visible_devices_envs() else self._stock_or_host
-        owner.set_visible_devices_envs(current_env, local_accelerator_ids)
+        """Slots are ids in DeepSpeed's own variables, and positions in the plugin's others."""
+        slots, known = list(local_accelerator_ids), self.visible_devices_envs()
+        others = [name for name in self.accelerator.visible_devices_envs() if name not in known]
+        narrowed = {name: current_env[name] for name in others if name in current_env}
+        if narrowed or (others and slots != list(range(len(slots)))):
+            self.accelerator.set_visible_devices_envs(narrowed, slots)
+        current_env.update(narrowed)
+        self._stock_or_host.set_visible_devices_envs(current_env, slots)
 
     # Ops
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses."""
+"""Every private name of torch and DeepSpeed that this package uses."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ import torch.distributed as dist
 from ds_accel.private_api import find, require
 
 is_profiling = find("torch.autograd:_profiler_enabled", lambda: True)
+
+
+ENGINE_CHECK = "_do_sanity_check"  # an engine calls it before it changes the model
 
 
 def gloo_barrier(group: Any, timeout: Any, wait_all_ranks: bool) -> None:

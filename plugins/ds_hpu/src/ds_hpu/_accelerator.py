@@ -11,7 +11,7 @@ import torch
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.utils.internal import is_lazy
 
-from ds_accel import Accelerator
+from ds_accel import Accelerator, UnsupportedError
 
 
 class HpuAccelerator(Accelerator):
@@ -24,6 +24,18 @@ class HpuAccelerator(Accelerator):
 
     def handles_memory_backpressure(self) -> bool:
         return True
+
+    def supports_async_host_copies(self) -> bool:
+        # Only a pinned block's start counts as pinned. A copy to any other slice of it ends in a
+        # callback, for which no event waits.
+        return False
+
+    def check_model(self, model: torch.nn.Module) -> None:
+        if torch.nn.Module.to.__module__.startswith("habana_frameworks"):
+            raise UnsupportedError(
+                "in lazy mode, the Gaudi bridge replaces parameters with wrappers, which ds-accel "
+                "cannot place; start Python with PT_HPU_WEIGHT_SHARING=0, or PT_HPU_LAZY_MODE=0"
+            )
 
     def device(self, index: int | None = None) -> torch.device:
         super().device(index)  # checks the index

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_accel
+from ds_accel.methods import guard_copies
+from ds_accel.tensors import move_in_place
 from ds_infer import _internals, _parallel, _positions, _quantizing, _reading, _state_dicts
 from ds_infer._families import family_of
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
@@ -65,10 +67,12 @@ def accelerate_in_place(
         raise ValueError(
             f"the model {'is already accelerated' if again else 'has a replaced forward'}"
         )
+    accelerator = ds_accel.get_accelerator()
+    accelerator.check_model(model)
     _reading.check(base, family)
     check_parameters(model)
     _internals.tables(base, _internals.MEMBER_TABLES)
-    accelerator, dtype = ds_accel.get_accelerator(), dtype or base.dtype
+    dtype = dtype or base.dtype
     if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
         raise ValueError(
             f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
@@ -110,10 +114,15 @@ def accelerate_in_place(
     _positions.restore_frequencies(base)
     vars(base)["forward"] = FusedForward(base, share, capture_graph)
     vars(base)[_internals.APPLY] = ForgetsWeights(base)
+    for param in model.parameters():  # on an outside vendor's device, `to` would untie them
+        if param.device != device:
+            move_in_place(param, device, dtype if param.is_floating_point() else param.dtype)
     model.to(device, dtype).eval()
     base.forward.prepare()
     for module in (model, base):
         vars(module)["train"] = EvalOnly(module)
+        guard_copies(module)
     head: Any = getattr(model, "lm_head", None)
     if type(head) in (nn.Linear, QuantizedLinear) and "forward" not in vars(head):
         vars(head)["forward"] = FusedHead(head, share)
+        guard_copies(head)

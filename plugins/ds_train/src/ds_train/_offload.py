@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 import ds_accel
 from ds_accel import Accelerator
 from ds_accel.optim import FusedAdam, FusedOptimizer, KernelMaker, UpdateKernel, UpdateRule
-from ds_accel.tensors import add_one
+from ds_accel.tensors import add_one, widest_float
 from ds_train import _internals
 from ds_train._lean.optimizer import LeanAdamW
 
@@ -68,7 +68,7 @@ class OffloadBuffers:
         self._accelerator = accelerator
         self.bucket_size = bucket_size
         self.streams: dict[torch.device, tuple[Any, Any]] = {}
-        self._pinned: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._pinned: dict[tuple[str, torch.device, torch.dtype], Tensor] = {}
 
     def __call__(self, host_kernel: KernelMaker, batch: Any) -> UpdateKernel:
         device = batch.params[0].device
@@ -83,11 +83,13 @@ class OffloadBuffers:
             raise ValueError(f"a parameter is on {device}, which {accelerator.name} does not drive")
         return _StreamedKernel(self, accelerator, host_kernel)
 
-    def slots(self, accelerator: Accelerator, role: str, dtype: torch.dtype, size: int) -> Tensor:
-        slots = self._pinned.get((role, dtype))
+    def slots(self, accelerator: Accelerator, role: str, like: Tensor, size: int) -> Tensor:
+        """Each device has its own, since nothing orders one's copies after another's."""
+        key = _, _, dtype = role, like.device, like.dtype
+        slots = self._pinned.get(key)
         if slots is None or slots.shape[1] < size:
             slots = accelerator.pin_memory(torch.empty(_SLOTS, size, dtype=dtype, device="cpu"))
-            self._pinned[role, dtype] = slots
+            self._pinned[key] = slots
         return slots
 
 
@@ -110,7 +112,8 @@ class _StreamedKernel(UpdateKernel):
 
     def sum_squares(self, batch: Any) -> Tensor:
         dtype = torch.promote_types(batch.grads[0].dtype, torch.float32)
-        return torch.stack(_internals.norms(batch.grads, dtype)).double().square().sum()
+        norms = torch.stack(_internals.norms(batch.grads, dtype))
+        return norms.to(widest_float(norms.device)).square().sum()
 
     def update(self, batch: Any, config: Any, grad_factor: Tensor | None) -> None:
         factor = None if grad_factor is None else grad_factor.cpu()
@@ -132,12 +135,13 @@ class _StreamedKernel(UpdateKernel):
         rule, sizes = self._host_kernel.rule, [param.numel() for param in batch.params]
         buckets = list(_buckets(sizes, max(buffers.bucket_size, rule.alignment), rule.alignment))
         size = max(bucket[-1].place.stop for bucket in buckets)
-        weights = buffers.slots(accelerator, "weights", batch.params[0].dtype, size)
-        grads = buffers.slots(accelerator, "grads", batch.grads[0].dtype, size)
+        weights = buffers.slots(accelerator, "weights", batch.params[0], size)
+        grads = buffers.slots(accelerator, "grads", batch.grads[0], size)
         if device not in buffers.streams:
             buffers.streams[device] = accelerator.Stream(), accelerator.Stream()
         down, up = buffers.streams[device]
         compute, throttle = accelerator.current_stream(), accelerator.throttle(_SLOTS)
+        overlaps = accelerator.supports_async_host_copies()
 
         def fetch(number: int) -> Any:
             slot = number % _SLOTS
@@ -147,7 +151,7 @@ class _StreamedKernel(UpdateKernel):
                 for piece in buckets[number]:
                     # The weights come too, so that one written by the user replaces its master.
                     for slots, column in ((weights, batch.params), (grads, batch.grads)):
-                        slots[slot, piece.place].copy_(_run(column, piece), non_blocking=True)
+                        slots[slot, piece.place].copy_(_run(column, piece), non_blocking=overlaps)
                 arrival = accelerator.Event()
                 arrival.record()
             return arrival
@@ -161,7 +165,7 @@ class _StreamedKernel(UpdateKernel):
             self._host_kernel(part).update(part, config, factor)
             with accelerator.stream(up), throttle:
                 for piece, updated in zip(bucket, part.params, strict=True):
-                    _run(batch.params, piece).copy_(updated, non_blocking=True)
+                    _run(batch.params, piece).copy_(updated, non_blocking=overlaps)
         accelerator.wait_for(up)
 
 

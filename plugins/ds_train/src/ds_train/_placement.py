@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_accel.distributed import broadcast
+from ds_accel.tensors import move_in_place
 from ds_accel.weights import Source
 from ds_train import _buffers, _internals, _meta
 from ds_train._meta import Initializer
@@ -68,7 +69,7 @@ def place(
                     if initializes and _meta.is_unset(tensor):
                         raise ValueError(f"initialising left {prefixes[module]}{name} unset")
                     tensor.grad = None
-                    tensor.data = tensor.data.to(device, dtype_of(module, name, tensor, dtype))
+                    move_in_place(tensor, device, dtype_of(module, name, tensor, dtype))
                     if name in _internals.own_parameters(module) and tensor not in unread:
                         broadcast(tensor)
 

@@ -54,6 +54,8 @@ def prepare(
     """
     _check(model, stage, dtype, offload)
     _internals.check_torch(stage)
+    accelerator = ds_accel.get_accelerator()
+    accelerator.check_model(model)
     if not isinstance(cast_inputs, bool):
         raise ValueError(f"cast_inputs must be True or False, not {cast_inputs!r}")
     if weights is None:
@@ -67,7 +69,6 @@ def prepare(
     groups = _named_groups(model, params)
     recipe = Recipe(optimizer, optimizer_options, offload)
     recipe.check(_resolved(model, groups), stage, torch.bfloat16 in dtypes)
-    accelerator = ds_accel.get_accelerator()
     if dtype is not None and dtype not in accelerator.supported_dtypes():
         raise ValueError(f"{accelerator.name} does not support {dtype}")
 
@@ -94,6 +95,8 @@ def prepare(
     def shard(unit: nn.Module) -> None:
         # The root is needed again at once for backward, so freeing it would gain nothing.
         fsdp.shard(unit, mesh, reshard=stage == 3 and unit is not model)
+        if not accelerator.supports_reduce_avg():
+            unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
 
     _placement.place(model, device, dtype, init, set(units), shard, sources)
     _prepared.add(model)

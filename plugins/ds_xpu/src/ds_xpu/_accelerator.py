@@ -35,6 +35,18 @@ class XpuAccelerator(Accelerator):
     def default_stream(self, index: int | None = None) -> Any:
         return self.current_stream(index)  # XPU has no default stream
 
+    def supports_reduce_avg(self) -> bool:
+        return True
+
+    def total_memory(self, index: int | None = None) -> int:
+        return int(self.module.get_device_properties(index).total_memory)
+
+    def available_memory(self, index: int | None = None) -> int:
+        try:
+            return super().available_memory(index)
+        except RuntimeError:  # integrated GPUs cannot say, so other processes go uncounted
+            return self.total_memory(index) - self.memory_reserved(index)
+
     def supported_dtypes(self) -> list[torch.dtype]:
         has_fp64 = self.module.get_device_properties(None).has_fp64
         return [*super().supported_dtypes(), *[torch.float64] * has_fp64]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
-from ds_xpu import _toolchain
+from ds_xpu import _counting, _toolchain
 
 _KERNELS = {
     "adam": "ds_xpu._kernels:SyclAdam",
@@ -49,7 +49,9 @@ def _probe() -> Probe:
 
     if not torch.version.xpu:
         return Probe.absent(f"torch {torch.__version__} was built without XPU")
-    count = torch.xpu.device_count()
+    count = torch.xpu.device_count() if torch.xpu.is_initialized() else _counting.in_a_child()
+    if count is None:
+        return Probe.broken("Intel's GPU runtime fails or hangs when it counts its devices")
     return Probe.ready(f"{count} visible") if count else Probe.absent("torch finds no Intel GPU")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ds_accel.conformance import Guards, require
 from ds_accel.optim import FusedAdam
+from ds_accel.tensors import move_in_place
 
 _SIZES = (1, 7, 64, 131, 4099)
 _TOLERANCE = 1e-4  # of the distance moved, and of the largest moment
@@ -143,6 +145,26 @@ def _non_finite(device: torch.device, dtype: torch.dtype) -> None:
     trial.run((1,))
 
 
+def _training(device: torch.device, dtype: torch.dtype) -> None:
+    """A model that is moved to the device, with gradients from autograd there."""
+    model = torch.nn.Sequential(torch.nn.Linear(5, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
+    inputs, exact = torch.randn(16, 5).to(dtype), copy.deepcopy(model.to(dtype)).double()
+    for param in model.parameters():
+        move_in_place(param, device, dtype)
+    runs = [
+        (model, FusedAdam(model.parameters(), lr=0.02, max_grad_norm=1e3), inputs.to(device)),
+        (exact, torch.optim.Adam(exact.parameters(), lr=0.02), inputs.double()),
+    ]
+    losses = []
+    for network, optimizer, x in runs:
+        for _ in range(4):
+            optimizer.zero_grad()
+            (loss := (network(x) - 3).square().mean()).backward()
+            optimizer.step()
+        losses.append(loss.item())
+    require(math.isclose(*losses, rel_tol=0.03), f"the loss is {losses[0]}, not {losses[1]}")
+
+
 CASES = {
     "several tensors": _with(sizes=(*_SIZES, 20_011)),
     "eps": _eps,
@@ -159,4 +181,5 @@ CASES = {
     "weights written by the user": _user_writes,
     "tensor lr": _tensor_lr,
     "non-finite gradients": _non_finite,
+    "training steps": _training,
 }

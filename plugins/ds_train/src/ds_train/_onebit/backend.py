@@ -15,6 +15,8 @@ from ds_accel.tensors import check_disjoint, check_plain, check_writable
 from ds_train._onebit.idle import Idle
 
 _SCALE_BYTES = 4
+# Messages travel as these, since some backends widen each byte to a float.
+_WORD = torch.int32
 
 
 class CompressedBackend:
@@ -66,14 +68,14 @@ class CompressedBackend:
         width = (lengths[0] + 7) // 8
         outgoing = _messages(*_compress(flat, worker_error, idle), self.size, width)
         incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        dist.all_to_all_single(incoming.view(_WORD), outgoing.view(_WORD), group=self.group)
         mean = torch.empty_like(server_error)
         ops.average_signs(incoming[:, :width], _scales(incoming), mean)
 
         own_idle = idle.within(sum(lengths[: self.rank]), len(mean))
         outgoing = _messages(*_compress(mean, server_error, own_idle), 1, width)
-        dist.all_gather(list(incoming), outgoing[0], self.group)
-        self.bytes_sent += 2 * (self.size - 1) * (width + _SCALE_BYTES)
+        dist.all_gather(list(incoming.view(_WORD)), outgoing[0].view(_WORD), self.group)
+        self.bytes_sent += 2 * (self.size - 1) * outgoing.nbytes
         scales = _scales(incoming)
         for rank, chunk in enumerate(flat.split(lengths)):
             ops.average_signs(incoming[rank : rank + 1, :width], scales[rank : rank + 1], chunk)
@@ -117,8 +119,9 @@ def _compress(values: Tensor, error: Tensor, idle: Idle) -> tuple[Tensor, Tensor
 
 
 def _messages(bits: Tensor, scale: Tensor, count: int, width: int) -> Tensor:
-    """`count` rows, each of `width` bytes of signs and then the scale."""
+    """`count` rows, each of `width` bytes of signs, padding to a whole word, and the scale."""
     rows = torch.nn.functional.pad(bits, (0, count * width - len(bits))).view(count, width)
+    rows = torch.nn.functional.pad(rows, (0, -width % _WORD.itemsize))
     return torch.cat([rows, scale.view(1).view(torch.uint8).expand(count, -1)], dim=1)
 
 
