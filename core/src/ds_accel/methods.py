@@ -46,7 +46,8 @@ class _GetState(Method):
     is_optional = True
 
     def __call__(self) -> dict[str, Any]:
-        state = type(self.module).__getstate__(self.module)
+        kind: Any = type(self.module)
+        state = kind.__getstate__(self.module)
         return {k: _ForDeepCopies(v) if isinstance(v, Method) else v for k, v in state.items()}
 
 

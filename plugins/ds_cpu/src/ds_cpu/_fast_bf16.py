@@ -39,9 +39,9 @@ def _widened(name: str, original: Kernel) -> Kernel:
         ):
             return original(keys, *args, **kwargs)
         if name in ("mm", "addmm") and not kwargs and (native := _native_products()):
-            operands_of_product = *args[-2:], args[0] if name == "addmm" else None
-            if matmul.suits(*operands_of_product):
-                return matmul.matmul(native, *operands_of_product)
+            left, right, bias = args[-2], args[-1], args[0] if name == "addmm" else None
+            if matmul.suits(left, right, bias):
+                return matmul.matmul(native, left, right, bias)
         result = original(keys, *map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
         if isinstance(result, Tensor):
             return result.bfloat16()

@@ -35,7 +35,7 @@ class FusedLanguageModel(FusedMethod):
         softcap = float(softcap) if module.config.model_type == "gemma3_text" else 0.0
         hidden = hidden.to(head.weight.device, product_dtype(head.weight))
         result = CausalLMOutputWithPast(
-            loss=_loss(hidden, head.weight, labels, softcap, given),  # type: ignore[arg-type]
+            loss=_loss(hidden, head.weight, labels, softcap, given),
             logits=LazyLogits(hidden, head, softcap),  # type: ignore[arg-type]
             **{key: value for key, value in outputs.items() if key != "last_hidden_state"},
         )

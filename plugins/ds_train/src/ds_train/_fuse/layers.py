@@ -70,7 +70,7 @@ class FusedMlp(FusedMethod):
 
 
 class FusedAttention(FusedMethod):
-    def run(  # type: ignore[override]
+    def run(
         self,
         module: Any,
         /,

@@ -34,9 +34,9 @@ def _checksums(weight: Tensor) -> Tensor:
 class LazyLogits:
     """They are computed, with their gradient, when first used as a tensor."""
 
-    def __init__(self, hidden: Tensor, head: nn.Module, softcap: float) -> None:
+    def __init__(self, hidden: Tensor, head: nn.Linear, softcap: float) -> None:
         self._hidden, self._head, self._softcap = hidden, head, softcap
-        self._weight: Any = head.weight
+        self._weight = head.weight
         self._checksums = _checksums(self._weight.detach())
         self._value: Tensor | None = None
         self.shape, self.device = torch.Size([*hidden.shape[:-1], len(self._weight)]), hidden.device

@@ -40,7 +40,7 @@ class FusedMethod(Method):
         raise NotImplementedError
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_stock_code(module: nn.Module) -> bool:
     functions = [type(module).forward]
     if hasattr(module, "head_dim"):

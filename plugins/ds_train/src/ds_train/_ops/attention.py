@@ -13,7 +13,7 @@ from ds_train._ops import wide
 
 def _by_head(x: Tensor, kv_heads: int) -> Tensor:
     """As [batch, key head, query head of its group, token, ...]."""
-    return wide(x).unflatten(2, (kv_heads, -1)).movedim(1, 3)
+    return torch.unflatten(wide(x), 2, (kv_heads, -1)).movedim(1, 3)
 
 
 def _by_token(x: Tensor) -> Tensor:

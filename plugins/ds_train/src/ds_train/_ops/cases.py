@@ -40,12 +40,13 @@ ROTATE_HEADS = {
     for transposed in (False, True)
 }
 
+_GATES: dict[str, dict[str, Any]] = {
+    "an odd size": {"rows": 17, "inner_size": 1031},
+    "large gates": {"gate": _WAVE * 200},
+}
 GATED = {
     f"{name}, {activation}": Case(activation=activation, **given)
-    for name, given in {
-        "an odd size": {"rows": 17, "inner_size": 1031},
-        "large gates": {"gate": _WAVE * 200},
-    }.items()
+    for name, given in _GATES.items()
     for activation in ("silu", "gelu_tanh")
 }
 

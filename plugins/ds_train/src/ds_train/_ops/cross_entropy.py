@@ -45,6 +45,7 @@ def _cross_entropy_backward(
     logits.copy_(slopes * grads[:, None])
 
 
+_SLICE: dict[str, Input | Scalar]
 _SLICE = {"labels": Input("rows", torch.int64), "first": Scalar(int), "softcap": Scalar(float)}
 _VALID_CAP = {"softcap >= 0": "softcap must not be negative, and is {softcap}"}
 
