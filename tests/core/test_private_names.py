@@ -30,7 +30,8 @@ PACKAGES = [ROOT / "core/src/ds_accel", *ROOT.glob("plugins/*/src/ds_*")]
 NOT_TORCHS = {
     *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),  # of named tuples
     *("_ds_train_passes", "_ferry", "_sum_ranks_", "_library", "_native", "_driver"),
-    *("_adam_contract", "_adam_step", "_bare_adam"),  # ours, in release 0.1.0  # ours
+    *("_adam_contract", "_adam_step", "_bare_adam"),  # ours, in release 0.1.0
+    "_exit",  # Python's
     *("_reduce_op", "_codecs", "_core", "_frombuffer", "_reconstruct"),  # DeepSpeed's and numpy's
 }
 

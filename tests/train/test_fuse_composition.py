@@ -193,6 +193,7 @@ def test_shallow_copies_never_compute_with_the_original():
     assert not replica(torch.ones(42)).any()
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_the_logits_never_lose_a_gradient_silently():
     output = twins()[0](**plain())
     with pytest.raises(DsAccelError, match=r"pass it output\.logits\[\.\.\.\]"):

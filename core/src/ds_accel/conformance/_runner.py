@@ -76,7 +76,8 @@ def _check_device(offer: DeviceOffer, simulate: bool) -> Iterator[Finding]:
         yield _attempt(subject, name, partial(_run_on_device, name, offer, [], simulate))
     if offer.device_type != "cpu" and not simulate:
         yield _attempt(subject, "collectives", partial(_packaging.collectives, offer))
-        yield from _check_references(offer)
+        if _attempt("", "", lambda: get_accelerator(offer.name).device())[2] == "passed":
+            yield from _check_references(offer)
 
 
 def _check_references(offer: DeviceOffer) -> Iterator[Finding]:
