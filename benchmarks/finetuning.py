@@ -93,10 +93,19 @@ def compare(options: argparse.Namespace) -> None:
         print(line)
 
 
+def peers_in_reach() -> tuple[str, ...]:
+    """Without native bf16, one step of a bf16 peer takes minutes."""
+    import torch
+
+    import ds_accel
+
+    return PEERS if torch.bfloat16 in ds_accel.get_accelerator().native_dtypes() else PEERS[:1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, names = parser.add_argument, (*OURS, *PEERS, PRODUCTS)
-    add("--contenders", nargs="+", choices=names, default=[OURS[0], *PEERS, PRODUCTS])
+    add("--contenders", nargs="+", choices=names, help="by default, ours and those in reach")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--batch", type=int, default=4, help="sequences on each rank")
     add("--length", type=int, default=256)
@@ -104,11 +113,13 @@ def main() -> None:
     add("--stage", type=int, default=0, help="ours; the peers use DDP")
     add("--lora", type=int, metavar="RANK")
     add("--loss-alone", action="store_true", help="beside torch's linear_cross_entropy")
+    add("--chunked", action="store_true", help="give that its options for saving memory")
     add("--rounds", type=int, default=5)
     add("--avx2", action="store_true", help="hold everyone to AVX2")
     options = parser.parse_args()
     if options.avx2:
         os.environ.update(AVX2_ONLY)
+    options.contenders = options.contenders or [OURS[0], *peers_in_reach(), PRODUCTS]
     compare(options)
 
 

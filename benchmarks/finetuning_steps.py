@@ -36,7 +36,7 @@ def build(name: str, options: argparse.Namespace) -> Step:
     model.to(device).train()
     ids = torch.randint(model.config.vocab_size, (options.batch, options.length), device=device)
     if options.loss_alone:
-        return loss_alone(name, model.lm_head.weight, ids.flatten())
+        return loss_alone(name, model.lm_head.weight, ids.flatten(), options.chunked)
     if options.lora:
         config = peft.LoraConfig(r=options.lora, target_modules="all-linear")
         model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
@@ -103,7 +103,7 @@ def products(model: nn.Module, tokens: int) -> Step:
     return step
 
 
-def loss_alone(name: str, weight: nn.Parameter, labels: torch.Tensor) -> Step:
+def loss_alone(name: str, weight: nn.Parameter, labels: torch.Tensor, is_chunked: bool) -> Step:
     hidden = weight.new_empty(len(labels), weight.shape[1]).normal_().requires_grad_()
     if name.startswith("ds-accel"):
         ds_accel.get_accelerator().fast_bf16()
@@ -113,7 +113,7 @@ def loss_alone(name: str, weight: nn.Parameter, labels: torch.Tensor) -> Step:
         if name.startswith("ds-accel"):
             loss = LinearCrossEntropy.apply(hidden, weight, labels, -100, 0.0).mean()
         else:
-            chunked = nn.LinearCrossEntropyOptions()
+            chunked = nn.LinearCrossEntropyOptions() if is_chunked else None
             with torch.autocast(weight.device.type, torch.bfloat16, enabled=name == "autocast"):
                 loss = functional.linear_cross_entropy(hidden, weight, labels, options=chunked)
         loss.backward()
