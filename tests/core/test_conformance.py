@@ -40,7 +40,7 @@ def test_each_deliberate_fault_is_caught_by_the_check_meant_for_it(site):
 
     assert "eps" in checks_failed("adam misplaced_eps float32")
     assert checks_failed("adam dropped_l2 float32") == {"L2 decay", "maximize"}
-    assert checks_failed("adam lost_strided_update float32") == {"strided"}
+    assert checks_failed("adam lost_strided_update float32") == {"strided", "training steps"}
     assert failed["adam overrun float32", "several tensors"] == "it wrote outside a tensor"
     assert "small updates" in checks_failed("adam truncated_bf16 bfloat16")
     assert checks_failed("adam truncated_bf16 float32") == set()

@@ -10,9 +10,11 @@ from ds_accel.conformance import cases_of
 from support.adam import DTYPES
 from support.plugins import built_in_ops
 
+SUBJECTS = [(op, dtype) for op in sorted(set(built_in_ops()) - {"adam"}) for dtype in DTYPES]
+SUBJECTS.remove(("lean_adamw", torch.float16))  # which it refuses
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", sorted(set(built_in_ops()) - {"adam"}))
+
+@pytest.mark.parametrize(("op", "dtype"), SUBJECTS, ids=str)
 def test_the_references_meet_their_own_contracts(op, dtype):
     with ops.pin(op, "reference"):
         for case in cases_of(built_in_ops()[op]).values():

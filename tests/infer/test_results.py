@@ -97,7 +97,8 @@ def test_the_cache_is_filled_in_place_and_moves_between_plain_and_accelerated_mo
     cache = DynamicCache()
     logits = [theirs(ids[:, :3], cache=cache).logits, ours(ids[:, 3:4], cache=cache).logits]
     address, fork = cache.layers[0].keys.data_ptr(), copy.deepcopy(cache)
-    logits.append(ours(ids[:, 4:5], past_key_values=cache).logits)
+    with pytest.warns(FutureWarning, match="past_key_values"):  # users may still pass the old name
+        logits.append(ours(ids[:, 4:5], past_key_values=cache).logits)
     assert cache.layers[0].keys.data_ptr() == address and cache.layers[0].keys.shape == (2, 6, 5, 8)
     logits += [theirs(ids[:, 5:6], cache=cache).logits, ours(ids[:, 6:], cache=cache).logits]
     expected = theirs(ids).logits

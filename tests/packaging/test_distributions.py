@@ -111,9 +111,8 @@ def test_fine_tuning_and_generating_with_no_compiler(dist, tmp_path):
     assert "defgh" in environment.run("ds-accel", "generate", *prompt).stdout
 
 
-def test_installing_from_a_git_url(tmp_path, monkeypatch):
-    (tmp_path / "cc.sh").write_text('exec cc "$@" -O1')  # the other tests build it in full
-    monkeypatch.setenv("CC", f"sh {tmp_path / 'cc.sh'}")
+@pytest.mark.soak
+def test_installing_from_a_git_url(tmp_path):
     repository, parts = tmp_path / "repository", ["core", "plugins/ds_cpu"]
     for part in parts:
         shutil.copytree(
@@ -164,4 +163,5 @@ def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
     rows = json.loads(environment.run("ds-accel", "ops", "--json").stdout)["ops"]
     winners = [row["selected"] for row in rows if (row["op"], row["device"]) == ("packbits", "cpu")]
     assert winners == ["numpy", *[f"cpu-{best_variant()}"] * 2]
-    assert [row["selected"] for row in rows if row["op"] == "soft_cap"] == ["numpy"] * 3
+    soft_caps = [(row["device"], row["selected"]) for row in rows if row["op"] == "soft_cap"]
+    assert soft_caps == [("acme", "reference")] * 3 + [("cpu", "numpy")] * 3

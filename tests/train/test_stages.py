@@ -103,7 +103,7 @@ def poison_one_rank(rank):
         model, optimizer = ds_train.prepare(Awkward(), stage, offload=offload, max_grad_norm=1.0)
         for poisoned in (False, True, False):
             before = gathered(model)
-            loss_of(model, batch(rank)).backward()
+            loss_of(model, batch(0).chunk(3)[rank]).backward()
             owned = getattr(optimizer, "optim", optimizer).param_groups[0]["params"]
             # After the reduction, so that from stage 1 on, no other rank can see it.
             if poisoned and (rank == 1 or stage == 0):

@@ -13,9 +13,9 @@ from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr,
 from ds_accel._discovery import label, registry
 from ds_accel._dispatch import Verdict, declared
 from ds_accel._foreign import run_probe
-from ds_accel._selection import device_offers
+from ds_accel._selection import device_offers, get_accelerator
 from ds_accel.contracts import Op
-from ds_accel.errors import ConfigurationError
+from ds_accel.errors import ConfigurationError, DeviceError
 from ds_accel.offers import Request
 
 Row = dict[str, Any]
@@ -54,6 +54,7 @@ def _gather() -> dict[str, Any]:
         for offer in plugin.kernels
         if label(offer.op, offer.format) not in registry().contracts
     ]
+    notes += _register_device_types()
     rows = []
     for name in registry().contracts:
         try:
@@ -71,6 +72,25 @@ def _gather() -> dict[str, Any]:
     return {"ops": rows, "notes": list(dict.fromkeys(notes))}
 
 
+def _register_device_types() -> list[str]:
+    """torch learns an outside vendor's device type only when its plugin loads. Returns faults."""
+    faults = []
+    for _, offer in device_offers():
+        if _device_named(offer.device_type) is None and run_probe(offer.probe).state == "ready":
+            try:
+                get_accelerator(offer.name)
+            except DeviceError as error:
+                faults.append(str(error))
+    return faults
+
+
+def _device_named(kind: str) -> torch.device | None:
+    try:
+        return torch.device(kind)
+    except RuntimeError:
+        return None
+
+
 def _all(op: Op, kind: str, outcome: str, reason: str) -> list[Verdict]:
     return [
         Verdict(o.name, outcome, reason) for o in op._selector.offers() if o.device_type == kind
@@ -78,9 +98,7 @@ def _all(op: Op, kind: str, outcome: str, reason: str) -> list[Verdict]:
 
 
 def _judge(op: Op, kind: str, dtype: torch.dtype, notes: list[str]) -> list[Verdict]:
-    try:
-        device = torch.device(kind)
-    except RuntimeError:
+    if (device := _device_named(kind)) is None:
         return _all(op, kind, "absent", f"torch has no device type {kind!r}")
     try:
         return op._selector.judge(Request(device, op._selector.dtypes_with(dtype), op.format))

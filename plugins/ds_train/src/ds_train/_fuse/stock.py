@@ -40,11 +40,16 @@ class FusedMethod(Method):
         raise NotImplementedError
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_stock_code(module: nn.Module) -> bool:
-    functions = [type(module).forward]
-    if hasattr(module, "head_dim"):
-        home = vars(sys.modules[type(module).__module__])
+    # torch 2.11 cannot compile a call that takes a module as a constant.
+    return bool(_is_stock_class(type(module), hasattr(module, "head_dim")))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_stock_class(kind: type[nn.Module], is_attention: bool) -> bool:
+    functions = [kind.forward]
+    if is_attention:
+        home = vars(sys.modules[kind.__module__])
         functions += [
             home[name] for name in ("apply_rotary_pos_emb", "rotate_half") if name in home
         ]

@@ -20,6 +20,8 @@ DIFFERENT_UNITS = (
     "ranks ran different blocks of the model, which stages 2 and 3 cannot shard apart; make the "
     "same calls on every rank, and name the blocks that all of them run in prepare(units=...)"
 )
+if torch.__version__ < "2.13":
+    DIFFERENT_UNITS += "; before torch 2.13, all ranks must also use the same parameters"
 
 
 @contextlib.contextmanager
