@@ -1,6 +1,7 @@
 """The whole product on the example device: no float64, no AVG, and no host tensors in its ops."""
 
 import copy
+import os
 import traceback
 import warnings
 from unittest import mock
@@ -71,6 +72,22 @@ def prepare():
         check_training(*lean, expected, 1e-2)
 
 
+def checkpoints():
+    options = {**SETTINGS, "find_unused_parameters": False, "optimizer": ds_train.LeanAdamW}
+    saved, resumed = (ds_train.prepare(network(), 1, **options) for _ in range(2))
+
+    def step(model, optimizer):
+        model(inputs(dist.get_rank()).to("acme")).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [param.tolist() for param in model.parameters()]
+
+    step(*saved)
+    ds_train.save_checkpoint("checkpoint", *saved)
+    ds_train.load_checkpoint("checkpoint", *resumed)
+    assert step(*resumed) == step(*saved)
+
+
 def fused_adam():
     model = nn.Sequential(*network().to("acme"))
     model[2].weight = model[0].weight
@@ -113,12 +130,13 @@ def one_bit_messages_are_whole_words():
     assert values.tolist() == pytest.approx([1] * 21)
 
 
-CHECKS = [prepare, fused_adam, averages, inference]
+CHECKS = [prepare, checkpoints, fused_adam, averages, inference]
 CHECKS += [the_manuals_examples, one_bit_messages_are_whole_words]
 
 
 def on_acme(rank, path):
     acme.enter(path, rank)
+    os.chdir(path)
     warnings.simplefilter("ignore", FallbackWarning)  # it has no kernels
     errors = {}
     for check in CHECKS:

@@ -24,7 +24,11 @@ Row = dict[str, Any]
 def main(argv: Sequence[str]) -> int:
     parser = listing_parser("ops")
     add = parser.add_argument
-    add("--all", action="store_true", help="show every device and kernel, and why each one lost")
+    add(
+        "--all",
+        action="store_true",
+        help="show every device and kernel, and why it was or was not chosen",
+    )
     add("--describe", nargs="*", metavar="OP", help="give the kernels' signatures, as Markdown")
     options = parser.parse_args(argv)
     if options.describe is None:
@@ -157,5 +161,5 @@ def _in_brief(report: dict[str, Any]) -> str:
         for kernel in row["kernels"]
         if kernel["outcome"] == "broken"
     }
-    report["notes"] += [*faults, "--all shows the other devices and kernels, and why each lost"]
+    report["notes"] += [*faults, "--all shows the other kernels, and why each was not chosen"]
     return table(list(lines.values()), ["op", *devices])

@@ -115,7 +115,7 @@ class UpdateKernel:
 
     @staticmethod
     def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool]:
-        """A test that as many tensors have the addresses and layouts that these have now.
+        """A function that checks whether a list of tensors still has these addresses and layouts.
 
         It must not keep the tensors alive. Override this only if you can ask torch faster.
         """
@@ -154,7 +154,10 @@ class UpdateKernel:
 
     @staticmethod
     def current_weights(batch: Any) -> list[Tensor]:
-        """What to update: the masters, with any stale element mended, or else the parameters."""
+        """The tensors to update: the master weights if there are any, or else the parameters.
+
+        Any element of a parameter that the user has changed is first copied into its master.
+        """
         return [
             param if master is None else repair_master(master, param)
             for param, master in zip_longest(batch.params, getattr(batch, "masters", ()))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+import ds_accel
 from ds_train._checkpoint_folder import REST, CheckpointError
 from ds_train._names import plain
 
@@ -34,8 +35,11 @@ def pack(rest: dict[str, Any]) -> bytes:
 
 def write(tensors: dict[str, Any], data: Path) -> None:
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    writer, accelerator = dcp.FileSystemWriter(data), ds_accel.get_accelerator()
+    if accelerator.is_synchronized_device() or not accelerator.supports_async_host_copies():
+        writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)  # so that copies block
     with _through_dcp():
-        dcp.save(tensors, checkpoint_id=data, planner=planner)
+        dcp.save(tensors, storage_writer=writer, planner=planner)
 
 
 class Stored:

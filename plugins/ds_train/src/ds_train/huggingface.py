@@ -105,7 +105,8 @@ def _fuse_models(trainer: Any) -> None:
     if kernels and trainer.is_world_process_zero():
         has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
         but = ", but not the Trainer's own loss" * has_own_loss
-        print(f"ds-accel: the model is fused ({kernels}){but}; see fuse=False", file=sys.stderr)
+        advice = "attach(..., fuse=False) turns this off"
+        print(f"ds-accel: the model is fused ({kernels}){but}; {advice}", file=sys.stderr)
     if kernels and trainer.model_init:
         make = trainer.call_model_init
 

@@ -61,7 +61,7 @@ def _split_qkv(
     values: Tensor,
     start: int,
 ) -> None:
-    """Share out `qkv + bias` among `query`, and the cache from token `start` on.
+    """Split `qkv + bias` into `query`, and keys and values that are cached from token `start`.
 
     If `interleaved`, the last dimension runs by head, and then by query, key and value, as in
     BLOOM. Otherwise it runs the other way round, as in GPT-2.

@@ -14,7 +14,7 @@ _BYTES = "(count + 7) // 8"
 
 @torch.no_grad()
 def packbits(x: Tensor) -> Tensor:
-    """A uint8 tensor with a 1 for each `x >= 0`, so for -0.0 but not for NaN.
+    """A uint8 tensor with one bit for each element: 1 if `x >= 0`. -0.0 gives 1, and NaN 0.
 
     Elements are taken in row-major order, the first into the top bit. Padding bits are 0.
     """
@@ -46,7 +46,7 @@ def _bit_values(device: torch.device) -> Tensor:
 
 
 def _packbits(source: Tensor, out: Tensor) -> None:
-    """A 1 for each `source >= 0`, so for -0.0 but not for NaN.
+    """Write a 1 bit where `source >= 0`, and otherwise a 0. -0.0 gives 1, and NaN gives 0.
 
     The first element goes into the top bit. Padding bits are 0.
     """

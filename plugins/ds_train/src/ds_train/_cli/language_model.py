@@ -131,7 +131,7 @@ class LanguageModelTask(Task):
         options = self._options
         ds_train.export(options.out, model, self._tokenizer)
         what = "adapter" if options.lora else "model"
-        return f"the {what} is in {options.out}; {options.save} is needed only to train on"
+        return f"the {what} is in {options.out}; {options.save} is needed only to resume training"
 
     def _shuffled(self, epoch: int) -> list[int]:
         generator = generator_for(self._options.seed, epoch)

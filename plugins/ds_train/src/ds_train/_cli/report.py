@@ -46,9 +46,8 @@ class Report:
     def traffic(self, sent: int, uncompressed: int) -> None:
         self._heading.update(bytes_sent=sent, bytes_uncompressed=uncompressed)
         if sent:
-            self._say(
-                f"{sent / 1e6:,.1f} MB sent by each rank; fp32 takes {uncompressed / sent:.1f}x"
-            )
+            comparison = f"an fp32 all-reduce would send {uncompressed / sent:.1f} times as much"
+            self._say(f"{sent / 1e6:,.1f} MB sent by each rank; {comparison}")
 
     def finish(self, unit: str, count: int, seconds: dict[str, float], peak: int | None) -> None:
         training = sum(t for name, t in seconds.items() if name not in _BESIDE_TRAINING)

@@ -36,7 +36,7 @@ class LeanKernel(UpdateKernel):
     It is built and called as `adam`'s kernel is. A batch has parallel lists of contiguous tensors:
     `params`, `grads`, `steps`, `exp_avg_codes` (int8), `exp_avg_sq_codes` (uint8), `scales` (an
     int32 for each 32 elements) and, for bfloat16 parameters, `remainders` (int8). `config` is an
-    `AdamConfig` whose `l2` is 0. docs/lean-adamw.md gives the format and the rounding.
+    `AdamConfig` whose `l2` is 0. The manual's LeanAdamW page gives the format and the rounding.
     """
 
     def sum_squares(self, batch: LeanTensors) -> Tensor:

@@ -20,10 +20,10 @@ def _is_label(logits: Tensor, labels: Tensor, first: int) -> Tensor:
 def _cross_entropy_forward(
     logits: Tensor, labels: Tensor, first: int, softcap: float, log_sums: Tensor, chosen: Tensor
 ) -> None:
-    """Take in the logits of the classes from `first` on.
+    """Add one slice of the vocabulary, starting at class `first`, to each row's log-sum-exp.
 
-    They join each row's log-sum-exp in `log_sums`, which starts as minus infinity. Where a row's
-    label is among them, `chosen` gets its logit. After the last slice, the losses are
+    The running log-sum-exps are in `log_sums`, which starts as minus infinity. Where a row's
+    label is in the slice, `chosen` gets its logit. After the last slice, the losses are
     `log_sums - chosen`. Unless `softcap` is 0, a logit counts as `tanh(logit / softcap) * softcap`.
     """
     values, is_label = capped(wide(logits), softcap), _is_label(logits, labels, first)
