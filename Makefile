@@ -15,7 +15,8 @@ QUICK_TESTS := $(addprefix tests/,core/test_adam.py core/test_private_names.py c
 demo: install
 	$(BIN)/ds-accel devices
 	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel finetune --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--data examples/chats.jsonl --out tuned --ranks 2 --stage 3 --dtype bf16
+		--data examples/chats.jsonl --out tuned --ranks 2 --stage 3 --dtype bf16 \
+		--optimizer lean-adamw --lr 3e-4 --epochs 6
 	$(BIN)/ds-accel generate --model tuned --quantize int8 --chat \
 		--prompt "How do I count the lines in report.txt?"
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_accel
@@ -58,7 +59,7 @@ def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, windows[:, 1:].flatten())
 
 
-def train(job: Job, kind: type[FusedAdamW], beta2: float, seed: int) -> list[float]:
+def train(job: Job, kind: Callable[..., Optimizer], beta2: float, seed: int) -> list[float]:
     split = len(job.tokens) * 9 // 10
     training = job.tokens[:split].unfold(0, job.context + 1, 1)
     held_out = job.tokens[split:].unfold(0, job.context + 1, job.context)

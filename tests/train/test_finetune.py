@@ -208,13 +208,17 @@ def test_what_cannot_be_fine_tuned_gets_one_sentence(base, tmp_path, capsys):
 @pytest.mark.soak
 def test_the_readmes_job_with_a_kill(tmp_path):
     name, out = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "tuned"
-    arguments = job(name, out, "--ranks", 2, "--stage", 3, "--dtype", "bf16", "--epochs", 1)
+    arguments = job(name, out, "--ranks", 2, "--stage", 3, "--dtype", "bf16", "--epochs", 6)
+    arguments += ["--optimizer", "lean-adamw", "--lr", "3e-4"]
     command = [sys.executable, "-m", "ds_accel", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
-        next(line for line in launcher.stdout if line.startswith("step     4"))
+        next(line for line in launcher.stdout if line.startswith("step    20"))
         time.sleep(1)  # into the save
         launcher.send_signal(signal.SIGKILL)
     done = run_cli(*arguments, "--json")
     first, *_, last = json.loads(done.stdout)["held_out_loss"].values()
     assert "resuming from step" in done.stderr and last < first - 0.5
     assert transformers.AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
+    prompt = ["--chat", "--prompt", "How do I count the lines in report.txt?"]
+    reply = run_cli("generate", "--model", out, "--quantize", "int8", *prompt).stdout
+    assert reply.startswith("Run `wc -l report.txt`.")
