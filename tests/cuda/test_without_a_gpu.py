@@ -12,7 +12,7 @@ import torch
 import ds_accel
 from ds_accel import DeviceError, Request
 from ds_cuda import _plugin
-from support.processes import ROOT, missing, run, run_cli, run_python
+from support.processes import ROOT, missing, run, run_python
 
 
 @pytest.fixture
@@ -21,12 +21,25 @@ def triton():
         missing("triton")
 
 
-def test_the_kernels_conform_in_the_interpreter(triton):
-    arguments = ["check", "--plugin", "cuda", "--simulate", "--json"]
-    done = run_cli(*arguments, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize(
+    "dtypes",
+    [["float32", "bfloat16"], pytest.param(["float16"], marks=pytest.mark.soak)],
+    ids="-".join,
+)
+def test_the_kernels_conform_in_the_interpreter(triton, dtypes):
+    source = f"""
+        from ds_accel._cli import main
+        from support.plugins import built_in_ops
+        for op in built_in_ops().values():
+            op.checked = [each for each in op.checked if str(each).split(".")[1] in {dtypes}]
+        assert main(["check", "--plugin", "cuda", "--simulate", "--json"]) == 0
+    """
+    paths = ":".join(sys.path)
+    done = run_python(source, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", PYTHONPATH=paths)
     kernels = [r for r in json.loads(done.stdout)["results"] if "cuda-triton" in r["subject"]]
     # A subject for each op and dtype. LeanAdamW takes no fp16 parameters.
-    assert len({result["subject"] for result in kernels}) == 3 * len(_plugin.ds_ops()) - 1
+    subjects = len(dtypes) * len(_plugin.ds_ops()) - ("float16" in dtypes)
+    assert len({result["subject"] for result in kernels}) == subjects
     assert {(result["status"], result["where"]) for result in kernels} == {("passed", "simulated")}
 
 

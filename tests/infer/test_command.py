@@ -48,6 +48,7 @@ def reply(model, tokenizer, count):
     return tokens[0, inputs.input_ids.numel() :].tolist()
 
 
+@pytest.mark.soak
 def test_a_chat_with_smollm2_gives_the_same_tokens_on_one_and_two_ranks(capsys, threads):
     try:
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
