@@ -7,11 +7,11 @@ from torch.testing import assert_close
 
 from ds_accel import ops
 from ds_accel.conformance import cases_of
-from support.adam import DTYPES
 from support.plugins import built_in_ops
 
-SUBJECTS = [(op, dtype) for op in sorted(set(built_in_ops()) - {"adam"}) for dtype in DTYPES]
-SUBJECTS.remove(("lean_adamw", torch.float16))  # which it refuses
+SUBJECTS = [
+    (name, dtype) for name, op in built_in_ops().items() if name != "adam" for dtype in op.checked
+]
 
 
 @pytest.mark.parametrize(("op", "dtype"), SUBJECTS, ids=str)

@@ -157,10 +157,9 @@ def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
     monkeypatch.setenv("ACME_CARDS", "0")
     for plugin in ("acme", "numpy_bits", "soft_cap"):
         assert "No problems" in environment.run("ds-accel", "check", "--plugin", plugin).stdout
-    briefly = [*TRAIN, "--steps", "4", "--eval-every", "4", "--device", "acme"]
-    report = json.loads(environment.run("ds-accel", *briefly).stdout)
+    report = json.loads(environment.run("ds-accel", *TRAIN, "--device", "acme").stdout)
     assert report["device"].startswith("acme")
-    assert report["held_out_loss"]["4"] < report["held_out_loss"]["0"] - 0.05
+    assert report["held_out_loss"]["40"] < report["held_out_loss"]["0"] - 1
     rows = json.loads(environment.run("ds-accel", "ops", "--json").stdout)["ops"]
     winners = [row["selected"] for row in rows if (row["op"], row["device"]) == ("packbits", "cpu")]
     assert winners == ["numpy", *[f"cpu-{best_variant()}"] * 2]

@@ -16,7 +16,7 @@ from ds_accel._foreign import run_probe
 from ds_accel._selection import device_offers, get_accelerator
 from ds_accel.contracts import Op
 from ds_accel.errors import ConfigurationError, DeviceError
-from ds_accel.offers import Request
+from ds_accel.offers import DeviceOffer, Request
 
 Row = dict[str, Any]
 
@@ -48,9 +48,10 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _gather() -> dict[str, Any]:
-    probes = [(offer.device_type, run_probe(offer.probe)) for _, offer in device_offers()]
-    usable = {"cpu", *(kind for kind, probe in probes if probe.state == "ready")}
-    unusable = {kind: probe for kind, probe in probes if kind not in usable}
+    probes = [(offer, run_probe(offer.probe)) for _, offer in device_offers()]
+    ready = [offer for offer, probe in probes if probe.state == "ready"]
+    usable = {"cpu", *(offer.device_type for offer in ready)}
+    unusable = {o.device_type: probe for o, probe in probes if o.device_type not in usable}
     notes = [
         f"plugin {plugin.name!r} offers {offer.name!r} for {label(offer.op, offer.format)!r}, "
         "which is not an op here"
@@ -58,7 +59,7 @@ def _gather() -> dict[str, Any]:
         for offer in plugin.kernels
         if label(offer.op, offer.format) not in registry().contracts
     ]
-    notes += _register_device_types()
+    notes += _register_device_types(ready)
     rows = []
     for name in registry().contracts:
         try:
@@ -76,11 +77,11 @@ def _gather() -> dict[str, Any]:
     return {"ops": rows, "notes": list(dict.fromkeys(notes))}
 
 
-def _register_device_types() -> list[str]:
+def _register_device_types(ready: list[DeviceOffer]) -> list[str]:
     """torch learns an outside vendor's device type only when its plugin loads. Returns faults."""
     faults = []
-    for _, offer in device_offers():
-        if _device_named(offer.device_type) is None and run_probe(offer.probe).state == "ready":
+    for offer in ready:
+        if _device_named(offer.device_type) is None:
             try:
                 get_accelerator(offer.name)
             except DeviceError as error:

@@ -35,8 +35,10 @@ def pack(rest: dict[str, Any]) -> bytes:
 
 def write(tensors: dict[str, Any], data: Path) -> None:
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    writer, accelerator = dcp.FileSystemWriter(data), ds_accel.get_accelerator()
-    if accelerator.is_synchronized_device() or not accelerator.supports_async_host_copies():
+    accelerator = ds_accel.get_accelerator()
+    if accelerator.supports_async_host_copies() and not accelerator.is_synchronized_device():
+        writer = dcp.FileSystemWriter(data)
+    else:
         writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)  # so that copies block
     with _through_dcp():
         dcp.save(tensors, storage_writer=writer, planner=planner)
