@@ -5,10 +5,12 @@ Importing this package imports no torch and probes nothing.
 
 from __future__ import annotations
 
+import atexit
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ds_accel._selection import get_accelerator
+from ds_accel._shutdown import wait_for_gloo as _wait_for_gloo
 from ds_accel.errors import (
     ConfigurationError,
     DeviceError,
@@ -45,6 +47,9 @@ __all__ = [
     "get_accelerator",
     "hookimpl",
 ]
+
+# Registered this early, it runs after the exit handlers that may still use a group.
+atexit.register(_wait_for_gloo)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -23,8 +24,10 @@ from ds_cpu._shm import arguments, dispatch, work
 from ds_cpu._shm.hosts import Hosts
 from ds_cpu._shm.methods import FastMethods
 from ds_cpu._shm.plans import Planner
-from ds_cpu._shm.sequencer import FORKED, Sequencer
+from ds_cpu._shm.sequencer import FORKED, Sequencer, all_sequencers
 from ds_cpu._shm.topology import discover
+
+_EXIT_SECONDS = 10.0  # for the callbacks of futures
 
 _groups: weakref.WeakSet[ShmProcessGroup] = weakref.WeakSet()
 
@@ -122,18 +125,28 @@ def _disown_groups() -> None:
     def refuse(*values: Any, **options: Any) -> NoReturn:
         raise DistBackendError(FORKED)
 
+    for sequencer in all_sequencers():
+        sequencer.disown()
     for group in _groups:
-        group._sequencer.disown()
         for name in ("send", "recv", "recv_anysource", "monitored_barrier", "split_group"):
             setattr(group, name, refuse)
 
 
 def _finish_at_exit() -> None:
-    """Peers need our part of what is queued, unless we are leaving because of an error."""
-    if not hasattr(sys, "last_value"):
-        for group in list(_groups):
-            if group._sequencer.backlog:  # a daemon thread's blocking call does not hold us up
-                group._sequencer.finish_calls()
+    """Peers need our part of what is queued, unless we are leaving because of an error.
+
+    Either way our threads must be out of torch, or Python's shutdown aborts the process.
+    """
+    for sequencer in all_sequencers():
+        if not sequencer.backlog:  # a daemon thread's blocking call does not hold us up
+            continue
+        if hasattr(sys, "last_value"):
+            sequencer.fail("it exited with an error")
+        else:
+            sequencer.finish_calls()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while not all(map(Sequencer.is_idle, all_sequencers())) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 os.register_at_fork(after_in_child=_disown_groups)

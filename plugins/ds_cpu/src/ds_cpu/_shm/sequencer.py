@@ -15,6 +15,7 @@ import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -36,6 +37,13 @@ _IDLE_SECONDS = 0.5
 
 _Job = tuple[Callable[[Check], None], float | None, PendingWork]
 
+_sequencers: weakref.WeakSet[Sequencer] = weakref.WeakSet()
+
+
+def all_sequencers() -> list[Sequencer]:
+    """Those of destroyed groups too, for as long as they have a thread."""
+    return list(_sequencers)
+
 
 class Sequencer:
     """`hosts` is None where all ranks share `mailbox`."""
@@ -47,8 +55,10 @@ class Sequencer:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._turn = threading.Lock()  # among background threads only
         self._free: set[threading.Thread] = set()  # those that are not running the user's code
+        self._working: set[threading.Thread] = set()  # those with a job, or its callbacks, in hand
         self._serving = True
         self._add_thread()
+        _sequencers.add(self)
 
     def submit(
         self, plan: Plan, outputs: Sequence[Tensor], asynchronous: bool, seconds: float | None
@@ -108,7 +118,12 @@ class Sequencer:
     def disown(self) -> None:
         """In a forked child, which has none of our threads."""
         self.failure, self._serving = FORKED, False
+        self._working.clear()
         self.mailbox.disown()
+
+    def is_idle(self) -> bool:
+        is_closed = not self._serving and self.failure is not None  # no thread takes its backlog
+        return not self._working and (is_closed or not self.backlog)
 
     def finish_calls(self) -> None:
         if self.failure is None and (self.backlog or self.mailbox.is_busy()):
@@ -227,8 +242,12 @@ class Sequencer:
         self._free.add(thread)
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        serving = True
+        while serving:
+            try:
+                serving = self._serve_one()
+            finally:  # only now have the job's tensors been let go
+                self._working.discard(threading.current_thread())
 
     def _next_job(self) -> _Job | None:
         while True:
@@ -245,6 +264,7 @@ class Sequencer:
             if job is None:
                 self._jobs.put(None)  # for the next thread
                 return False
+            self._working.add(threading.current_thread())
             run, seconds, work = job
             failure = None
             try:
