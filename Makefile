@@ -6,6 +6,10 @@ PACKAGES := core $(wildcard plugins/*)
 NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
 ALL_WEIGHTS := --weights bf16 int8 int4
 
+# The workers share the cores, so an OpenMP thread that spins only holds up the other worker.
+# Left in order, the files end with short ones, and both workers finish together.
+TWO_WORKERS = OMP_WAIT_POLICY=PASSIVE $(1)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 OLDEST_TORCH := 2.11.*
 QUICK_TESTS := $(addprefix tests/,core/test_adam.py core/test_private_names.py cpu/test_shm_engines.py \
 	train/test_stages.py train/test_checkpoint.py train/test_fuse_composition.py infer/test_families.py)
@@ -21,7 +25,7 @@ demo: install
 		--prompt "How do I count the lines in report.txt?"
 
 test: install $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(call TWO_WORKERS,$(VENV))
 
 soak: install $(VENV)/.test
 	$(BIN)/python -m pytest -m soak
@@ -37,7 +41,7 @@ $(PYTHON) -m venv $(1)
 $(1)/bin/python -m pip install --quiet --no-compile --upgrade $(2) -r requirements/compat.txt
 $(1)/bin/python -m pip install --quiet --force-reinstall --no-deps $(VENV)/dist/*.whl
 $(1)/bin/python -c 'import torch; print("torch", torch.__version__)'
-$(1)/bin/python -m pytest -n 2 --dist loadfile $(QUICK_TESTS)
+$(call TWO_WORKERS,$(1)) $(QUICK_TESTS)
 endef
 
 wheels: $(VENV)/.wheels

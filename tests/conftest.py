@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -17,6 +18,10 @@ for variable in [name for name in os.environ if name.startswith(("DS_ACCEL_", "D
     del os.environ[variable]
 
 NATIVE_KERNELS = [f"cpu-{variant}" for variant in runnable_variants()]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the tests import lives on, and takes half a second to scan each time
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import gc
 import inspect
 import multiprocessing
 import os
@@ -31,6 +32,7 @@ _CONTEXT.set_forkserver_preload(
             "pytest",
             "transformers.modeling_utils",
             "transformers.models.auto.modeling_auto",
+            "transformers.models.llama.modeling_llama",
             "peft",
         ),
     ]
@@ -83,6 +85,7 @@ def run_ranks(
 
 
 def _host(ranks, isolate, env, job):
+    gc.freeze()  # or each rank's collections would visit, and so copy, all that the server imported
     os.setsid()
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "DS_ACCEL_DEVICE": "cpu", **env})
     if isolate:
