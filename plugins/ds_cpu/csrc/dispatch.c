@@ -5,8 +5,15 @@
 
 DS_EXPORT int64_t ds_abi(void) { return DS_ABI; }
 
+int ds_is_amd;
+
 #if defined(__x86_64__)
 #include <cpuid.h>
+
+static __attribute__((constructor)) void read_vendor(void) {
+    unsigned a, vendor, c, d;
+    ds_is_amd = __get_cpuid(0, &a, &vendor, &c, &d) && vendor == signature_AMD_ebx;
+}
 
 static int has_avx2(void) {
     unsigned a, b, c, d;

@@ -44,6 +44,9 @@
 void *ds_scratch(int64_t bytes);
 int64_t ds_take_shortfall(void);
 
+/* For tuning only: no result may depend on it. */
+extern __attribute__((visibility("hidden"))) int ds_is_amd;
+
 enum { DS_F32, DS_BF16, DS_F16, /* only for reductions: */ DS_F64, DS_I64, DS_I32, DS_I8, DS_U8, DS_BOOL };
 enum { DS_SUM, DS_AVG, DS_MIN, DS_MAX, DS_PRODUCT, /* only for integers: */ DS_BAND, DS_BOR, DS_BXOR };
 

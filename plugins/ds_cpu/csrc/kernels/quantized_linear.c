@@ -85,16 +85,26 @@ DS_INLINE ivec add_columns(int bits, int dots, ivec sums, uvec codes, ivec x) {
 }
 
 /* Hardware prefetchers stop at each 4 KiB page. This distance was the best of those measured. */
-DS_INLINE void fetch_group(int bits, const uint8_t *codes, const uint16_t *scales) {
-    for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + 1024);
-    __builtin_prefetch((const char *)scales + 256);
+DS_INLINE void fetch_group(int bits, int into_l2, const uint8_t *codes, const uint16_t *scales) {
+    if (into_l2) {
+        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + 1024, 0, 2);
+        __builtin_prefetch((const char *)scales + 256, 0, 2);
+    } else {
+        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + 1024);
+        __builtin_prefetch((const char *)scales + 256);
+    }
 }
+
+/* A Zen 4 reads memory up to a third faster into L2. Taller tiles are limited by arithmetic, and
+ * lose as much if their weights are not in L1. */
+DS_INLINE int fetches_into_l2(int height) { return height <= (LANES == 16 ? 4 : 1) && ds_is_amd; }
 
 /* `height` rows of x, times `width` vectors of outputs, which lie in `panels` from vector `first`. */
 DS_INLINE void multiply_tile(const product *p, int bits, int dots, int height, int width,
                              const rounded_group *x, const int64_t *panels, int first,
                              vec out[][VECTORS]) {
     const int is_signed = bits == 8 && !(dots && DOTS_ARE_UNSIGNED);
+    const int into_l2 = fetches_into_l2(height);
     const int64_t groups = p->groups;
     const uint8_t *codes[VECTORS];
     const uint16_t *scales[VECTORS];
@@ -110,7 +120,7 @@ DS_INLINE void multiply_tile(const product *p, int bits, int dots, int height, i
         ivec sums[TALLEST][VECTORS];
         UNROLLED for (int n = 0; n < width; n++) {
             if (n % PER_PANEL == 0)
-                fetch_group(bits, codes[n] + group * bits * LINE, scales[n] + group * PANEL_ROWS);
+                fetch_group(bits, into_l2, codes[n] + group * bits * LINE, scales[n] + group * PANEL_ROWS);
             UNROLLED for (int m = 0; m < height; m++) sums[m][n] = (ivec){0};
         }
         UNROLLED for (int step = 0; step < 8; step++) {
