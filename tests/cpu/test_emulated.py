@@ -120,7 +120,7 @@ def check_cases(machine, monkeypatch, module, op, variant, dtype):
     assert machine.used.any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(DTYPES[2], marks=pytest.mark.soak)])
 @pytest.mark.parametrize("op", MODULES)
 def test_the_other_kernels_conform_on_arm(arm, monkeypatch, op, dtype):
     check_cases(arm, monkeypatch, MODULES[op], op, "neon", dtype)

@@ -23,7 +23,7 @@ def triton():
 
 @pytest.mark.parametrize(
     "dtypes",
-    [["float32", "bfloat16"], pytest.param(["float16"], marks=pytest.mark.soak)],
+    [["bfloat16"], *(pytest.param([d], marks=pytest.mark.soak) for d in ("float32", "float16"))],
     ids="-".join,
 )
 def test_the_kernels_conform_in_the_interpreter(triton, dtypes):
@@ -92,7 +92,8 @@ def test_models_on_the_interpreted_kernels_and_in_a_captured_graph(triton):
 
 
 @pytest.mark.parametrize(
-    "target", ["sm_75", pytest.param("sm_80", marks=pytest.mark.soak), "sm_90", "gfx942"]
+    "target",
+    ["sm_90", *(pytest.param(t, marks=pytest.mark.soak) for t in ("sm_75", "sm_80", "gfx942"))],
 )
 def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_path):
     script = ROOT / "tests/fixtures/compile_kernels.py"

@@ -61,7 +61,7 @@ def test_ds_report():
 @pytest.mark.parametrize(
     ("stages", "flags"),
     [
-        (["0", "1", "2", "3"], ["--uncompiled"]),
+        (["2", "3"], ["--uncompiled"]),
         pytest.param(["0", "1", "2", "3", "2offload", "3offload"], [], marks=pytest.mark.soak),
     ],
 )

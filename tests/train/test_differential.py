@@ -198,11 +198,9 @@ def compare_all(rank, cases, folder):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP cannot fill gaps")
 @pytest.mark.parametrize(
-    "lot", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 9))]
+    "lot", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 18))]
 )
 def test_random_loops(tmp_path, lot):
-    cases = [
-        ("llama" if seed % 10 < 2 else "heads", seed) for seed in range(10 * lot, 10 * lot + 10)
-    ]
+    cases = [("heads" if seed % 5 else "llama", seed) for seed in range(5 * lot, 5 * lot + 5)]
     done = run_ranks(compare_all, RANKS, cases, tmp_path)
     assert done == [4 * LENGTH * len(cases)] * RANKS

@@ -49,9 +49,8 @@ def test_training_on_a_cifar_folder(tmp_path):
     assert "20 images and 4 held out" in run_cli("train", "--device", "cpu", *arguments).stdout
 
 
-@pytest.mark.parametrize(
-    "stage", [*(pytest.param(s, marks=pytest.mark.soak) for s in (0, 1, 2)), 3]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("stage", range(4))
 def test_digits_reach_97_percent_at_every_stage_in_bf16(stage):
     arguments = f"train --task image --device cpu --ranks 2 --dtype bf16 --json --stage {stage}"
     report = json.loads(run_cli(*arguments.split(), "--steps", 150).stdout)

@@ -9,7 +9,7 @@ from ds_accel.optim import decode_lean_state
 from ds_train import LeanAdamW
 
 SIZE, STEPS = 4096, 3000
-pytestmark = pytest.mark.parametrize("beta2", [0.95, 0.999])
+pytestmark = pytest.mark.parametrize("beta2", [pytest.param(0.95, marks=pytest.mark.soak), 0.999])
 
 
 @pytest.fixture(autouse=True)
