@@ -22,23 +22,22 @@ def triton():
 
 
 @pytest.mark.parametrize(
-    "dtypes",
-    [["bfloat16"], *(pytest.param([d], marks=pytest.mark.soak) for d in ("float32", "float16"))],
-    ids="-".join,
+    "dtype",
+    ["bfloat16", *(pytest.param(d, marks=pytest.mark.soak) for d in ("float32", "float16"))],
 )
-def test_the_kernels_conform_in_the_interpreter(triton, dtypes):
+def test_the_kernels_conform_in_the_interpreter(triton, dtype):
     source = f"""
         from ds_accel._cli import main
         from support.plugins import built_in_ops
         for op in built_in_ops().values():
-            op.checked = [each for each in op.checked if str(each).split(".")[1] in {dtypes}]
+            op.checked = [each for each in op.checked if str(each) == "torch.{dtype}"]
         assert main(["check", "--plugin", "cuda", "--simulate", "--json"]) == 0
     """
     paths = ":".join(sys.path)
     done = run_python(source, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", PYTHONPATH=paths)
     kernels = [r for r in json.loads(done.stdout)["results"] if "cuda-triton" in r["subject"]]
-    # A subject for each op and dtype. LeanAdamW takes no fp16 parameters.
-    subjects = len(dtypes) * len(_plugin.ds_ops()) - ("float16" in dtypes)
+    # A subject for each op. LeanAdamW takes no fp16 parameters.
+    subjects = len(_plugin.ds_ops()) - (dtype == "float16")
     assert len({result["subject"] for result in kernels}) == subjects
     assert {(result["status"], result["where"]) for result in kernels} == {("passed", "simulated")}
 
