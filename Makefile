@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PACKAGES := core $(wildcard plugins/*)
 NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.py
+# The tests build the C library again, for wheels, and find its objects here.
+export DS_CPU_BUILD_CACHE := $(abspath $(VENV))/objects
 ALL_WEIGHTS := --weights bf16 int8 int4
 
 # The workers share the cores, so an OpenMP thread that spins only holds up the other worker.
@@ -14,15 +16,16 @@ OLDEST_TORCH := 2.11.*
 QUICK_TESTS := $(addprefix tests/,core/test_adam.py core/test_private_names.py cpu/test_shm_engines.py \
 	train/test_stages.py train/test_checkpoint.py train/test_fuse_composition.py infer/test_families.py)
 
-.PHONY: demo test soak compat wheels lint bench install clean
+.PHONY: demo test soak compat wheels lint bench install objects clean
+
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_PROMPT := "I was charged twice for my order."
 
 demo: install
 	$(BIN)/ds-accel devices
-	DS_ACCEL_DEVICE=cpu $(BIN)/ds-accel finetune --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--data examples/chats.jsonl --out tuned --ranks 2 --stage 3 --dtype bf16 \
-		--optimizer lean-adamw --lr 3e-4 --epochs 6
-	$(BIN)/ds-accel generate --model tuned --quantize int8 --chat \
-		--prompt "How do I count the lines in report.txt?"
+	$(BIN)/ds-accel generate --model $(DEMO_MODEL) --chat --prompt $(DEMO_PROMPT)
+	$(BIN)/ds-accel finetune --model $(DEMO_MODEL) --data examples/tickets.csv --out tuned --overwrite
+	$(BIN)/python examples/ask.py tuned $(DEMO_PROMPT)
 
 test: install $(VENV)/.test
 	$(call TWO_WORKERS,$(VENV))
@@ -54,6 +57,7 @@ lint: install $(VENV)/.test
 	$(BIN)/lint-imports
 
 bench: install $(VENV)/.bench $(VENV)/llama-avx2
+	$(BIN)/python benchmarks/real_job.py
 	$(BIN)/python benchmarks/finetuning.py
 	$(BIN)/python benchmarks/finetuning.py --lora 16
 	$(BIN)/python benchmarks/finetuning.py --batch 1 --length 2048
@@ -73,6 +77,8 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/convergence.py
 	$(BIN)/python benchmarks/lean_quality.py
+	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/serving.py --avx2
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS)
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS) --avx2 --no-transformers
@@ -88,6 +94,12 @@ $(VENV)/llama-avx2: | $(BIN)/python
 
 install: $(VENV)/.packages
 
+# Fills the cache for this machine and, where it is emulated, for Arm.
+objects: $(VENV)/.run
+	for compiler in cc $$(command -v aarch64-linux-gnu-gcc); do \
+		CC=$$compiler $(BIN)/python plugins/ds_cpu/hatch_build.py $(VENV)/objects/library.so || exit; \
+	done
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -96,7 +108,7 @@ $(VENV)/.%: requirements/%.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.packages: $(VENV)/.run $(PACKAGES:%=%/pyproject.toml) $(NATIVE)
-	$(PIP) --no-build-isolation $(PACKAGES:%=-e %)
+	$(PIP) --no-build-isolation $(PACKAGES:%=-e %) -e 'plugins/ds_infer[serve]'
 	@touch $@
 
 clean:

@@ -127,10 +127,15 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--no-transformers", action="store_true", help="in AVX2 it takes hours")
     parser.add_argument("--save", type=Path, metavar="JSON", help="for decoders_chart.py")
     options = parser.parse_args()
-    if options.avx2 and os.environ.get("DS_CPU_ISA") != "avx2":
+    hold_to_avx2(options.avx2)
+    return options
+
+
+def hold_to_avx2(is_wanted: bool) -> None:
+    """It starts this script again."""
+    if is_wanted and os.environ.get("DS_CPU_ISA") != "avx2":
         held = {**os.environ, **AVX2_ONLY, "LLAMA_CPP_LIB_PATH": str(AVX2_LIBRARY)}
         os.execve(sys.executable, [sys.executable, *sys.argv], held)
-    return options
 
 
 def prompt_for(options: Any) -> torch.Tensor:

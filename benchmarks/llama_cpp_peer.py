@@ -73,26 +73,30 @@ class LlamaCpp:
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type, settings.n_seq_max = int(flash_attention), batch
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
-        self._batch, self._past = llama_cpp.llama_batch_init(context * batch, 0, 1), 0
+        self._batch, self._past = llama_cpp.llama_batch_init(context * batch, 0, 1), [0] * batch
         self._words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self.size: int = llama_cpp.llama_model_size(self._model)  # the weights' bytes
 
     def reset(self) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
-        self._past = 0
+        self._past = [0] * len(self._past)
 
     def logits(self, sequences: list[list[int]], only_last: bool = True) -> np.ndarray:
         """As `[sequence, token, word]`. The tokens follow those given since `reset`."""
-        batch, length = self._batch, len(sequences[0])
-        batch.n_tokens = len(sequences) * length
-        for number, tokens in enumerate(sequences):
+        return self.step(dict(enumerate(sequences)), only_last)
+
+    def step(self, sequences: dict[int, list[int]], only_last: bool = True) -> np.ndarray:
+        """The same for any of the sequences, by their numbers."""
+        batch, at = self._batch, 0
+        for number, tokens in sequences.items():
             for place, token in enumerate(tokens):
-                at = number * length + place
-                batch.token[at], batch.pos[at] = token, self._past + place
+                batch.token[at], batch.pos[at] = token, self._past[number] + place
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
-                batch.logits[at] = not only_last or place == length - 1
+                batch.logits[at] = not only_last or place == len(tokens) - 1
+                at += 1
+            self._past[number] += len(tokens)
+        batch.n_tokens = at
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
-        self._past += length
-        shape = len(sequences), 1 if only_last else length, self._words
+        shape = len(sequences), 1 if only_last else len(tokens), self._words
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)

@@ -7,8 +7,6 @@ import os
 
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp
-import torch.distributed.optim
 
 import ds_accel
 import ds_train

@@ -15,7 +15,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith(("DS_ACCEL_", "DS_CPU_"))]:
-    del os.environ[variable]
+    if variable != "DS_CPU_BUILD_CACHE":
+        del os.environ[variable]
 
 NATIVE_KERNELS = [f"cpu-{variant}" for variant in runnable_variants()]
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -58,12 +60,25 @@ def build_library(compiler: list[str], output: Path) -> None:
         for path in SOURCES.glob("kernels/*.c"):
             units[f"{path.stem}-{variant}"] = [*flags, *defines, str(path)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = {name: f"{scratch}/{name}.o" for name in sorted(units)}
-        jobs = [[*compiler, *FLAGS, "-c", *units[name], "-o", o] for name, o in objects.items()]
-        list(pool.map(run, jobs))
+        cache = Path(os.environ.get("DS_CPU_BUILD_CACHE") or scratch)
+        cache.mkdir(parents=True, exist_ok=True)
+        headers = b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.h")))
+        version = run([*compiler, "--version"]).partition(" ")[2]  # cc and gcc may be one program
+        shared = hashlib.sha256(headers + repr((machine, version, compiler[1:], FLAGS)).encode())
+
+        def compiled(unit: list[str]) -> str:
+            digest = shared.copy()
+            digest.update(repr(unit[:-1]).encode() + Path(unit[-1]).read_bytes())
+            if not (target := cache / f"{digest.hexdigest()}.o").exists():
+                draft = target.with_suffix(f".{os.getpid()}")  # another build may share the cache
+                run([*compiler, *FLAGS, "-c", *unit, "-o", str(draft)])
+                draft.replace(target)
+            return str(target)
+
+        objects = list(pool.map(compiled, [units[name] for name in sorted(units)]))
         output.unlink(missing_ok=True)  # a running process may have the old file mapped
         linker = shlex.split(os.environ.get("DS_CPU_LINKER", "")) or compiler
-        run([*linker, "-shared", *objects.values(), "-lm", "-pthread", "-o", str(output)])
+        run([*linker, "-shared", *objects, "-lm", "-pthread", "-o", str(output)])
 
 
 class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -85,4 +100,5 @@ class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
 
 
 if __name__ == "__main__":
-    build_library(find_compiler(), SOURCES.parent / "src" / "ds_cpu" / LIBRARY)
+    default = SOURCES.parent / "src" / "ds_cpu" / LIBRARY
+    build_library(find_compiler(), Path(sys.argv[1]) if sys.argv[1:] else default)

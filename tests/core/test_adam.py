@@ -262,7 +262,7 @@ def test_bad_input_in_a_later_group_raises_before_any_change(spoil, message, ste
         {"lr": -1},
         {"betas": (0.9, 1.0)},
         {"differentiable": True},
-        *({"max_grad_norm": value} for value in (0, -1, float("nan"), "1")),
+        *({"max_grad_norm": value} for value in (-1, float("nan"), "1")),
     ],
 )
 def test_bad_options_raise(options):

@@ -1,5 +1,6 @@
 import json
 import time
+from itertools import product
 
 import pytest
 import torch
@@ -24,9 +25,9 @@ def test_the_cpu_plugin_conforms_on_hardware(capsys):
     assert main(["check", "--plugin", "cpu", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     passed = {result["subject"] for result in results if result["status"] == "passed"}
-    with_dots = len(PRODUCTS) * sum(probe_variant(v).state == "ready" for v in _DOT_VARIANTS)
-    subjects = 3 * len(built_in_ops()) - 1  # LeanAdamW takes no fp16 parameters
-    assert len(passed) == 2 + subjects * len(runnable_variants()) + 3 * with_dots
+    with_dots = [variant for variant in _DOT_VARIANTS if probe_variant(variant).state == "ready"]
+    kernels = [*product(built_in_ops(), runnable_variants()), *product(PRODUCTS, with_dots)]
+    assert passed >= {f"{op} cpu-{variant} bfloat16" for op, variant in kernels}
     assert {result["where"] for result in results} == {"hardware"}
 
 

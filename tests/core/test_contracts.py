@@ -197,7 +197,7 @@ def test_a_kernel_is_never_handed_a_format_that_it_did_not_ask_for(site):
     assert ops.selected_kernel("scale[int8]", "cpu", torch.float32) == "mine"
 
 
-@pytest.mark.parametrize(("name", "owner"), [("linear", "the core"), ("scale", "test-owner")])
+@pytest.mark.parametrize(("name", "owner"), [("packbits", "the core"), ("scale", "test-owner")])
 def test_a_repeated_op_name_is_refused(site, name, owner):
     scale, _ = install(site)
     site.install("rival", f"@hookimpl\ndef ds_contracts(): return [OpOffer({name=}, load='a:b')]")
@@ -237,13 +237,13 @@ def test_a_shape_that_cannot_be_read_is_refused(shape):
 
 
 def test_an_op_is_copied_by_name_and_autocast_does_not_reach_its_kernel():
-    attend, (query, keys) = op_named("attend"), torch.randn(2, 1, 1, 1, 64)
+    attend, (query, keys) = op_named("attention_forward"), torch.randn(2, 1, 1, 1, 64)
     assert copy.deepcopy(attend) is pickle.loads(pickle.dumps(attend)) is attend
-    with ops.pin("attend", "reference"):
-        bound = attend.bind(query, keys, keys, 0.5, length=1)
+    with ops.pin("attention_forward", "reference"):
+        bound = attend.bind(query, keys, keys, 0.5)
         with torch.autocast("cpu"):
-            results = [attend(query, keys, keys, 0.5, length=1), bound()]
-    assert_close(results, [keys[0, 0]] * 2, rtol=0, atol=0)
+            results = [attend(query, keys, keys, 0.5)[0], bound()[0]]
+    assert_close(results, [keys] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -30,21 +30,9 @@ def test_row_ops_take_any_layout_and_leave_their_inputs_alone(rows):
     assert_close(ops.layer_norm(x, weight, shift), functional.layer_norm(x, [12], weight, shift))
     normed = functional.layer_norm(total, [12], weight, shift)
     assert_close(ops.add_layer_norm(x, bias, residual, weight, shift), (normed, total))
-    assert_close(ops.bias_residual(x, bias, residual), total)
     assert_close(ops.bias_gelu(x, bias), functional.gelu(x + bias, approximate="tanh"))
     assert_close(ops.linear(x, matrix), x @ matrix.t())
     assert_close((x, residual), before, rtol=0, atol=0)
-
-
-def test_the_attention_ops_together_are_causal_attention():
-    qkv, bias, (keys, values) = torch.randn(2, 5, 72), torch.randn(72), torch.zeros(2, 2, 3, 9, 8)
-    parts = (qkv + bias).view(2, 5, 3, 3, 8).permute(3, 0, 2, 1, 4)
-    expected = functional.scaled_dot_product_attention(*parts, is_causal=True, scale=0.4)
-    query = ops.split_qkv(qkv[:, :4], bias, keys, values, 0)
-    weights = ops.masked_softmax(query @ keys[:, :, :4].mT, 0.4)
-    assert_close(weights @ values[:, :, :4], expected[:, :, :4])
-    query = ops.split_qkv(qkv[:, 4:], bias, keys, values, 4)
-    assert_close(ops.attend(query, keys, values, 5, 0.4), expected[:, :, 4].flatten(1))
 
 
 def test_no_result_depends_on_the_threads(threads):
@@ -70,14 +58,6 @@ ones = torch.ones
         (ops.layer_norm, (ones(2, 3), ones(3), ones(3), -1.0), "eps"),
         (ops.layer_norm, (ones(2, 3), ones(3).double(), ones(3)), "float64"),
         (ops.bias_gelu, (ones(()), ones(1)), "dimensions"),
-        (ops.bias_residual, (ones(2, 3), ones(3), ones(3)), "residual has shape"),
-        (ops.split_qkv, (ones(1, 2, 6), ones(6), *ones(2, 1, 1, 3, 2), 2), "do not fit"),
-        (ops.split_qkv, (ones(1, 2, 6), ones(6), *[ones(1, 1, 3, 2)] * 2, 0), "share memory"),
-        (ops.split_qkv, (ones(1, 2, 6), ones(6), *ones(2, 1, 1, 2, 3).mT, 0), "contiguous"),
-        (ops.masked_softmax, (ones(1, 1, 3, 2), 1.0), "3 queries but only 2 keys"),
-        (ops.masked_softmax, (ones(1, 1, 2, 2), 1.0, None, ones(1, 2)), "not torch.int32"),
-        (ops.attend, (ones(1, 1, 1, 2), *ones(2, 1, 1, 3, 2), 4, 1.0), "from 1 to 3"),
-        (ops.attend, (ones(2, 1, 1, 2), *ones(2, 1, 1, 3, 2), 1, 1.0), "keys has shape"),
     ],
 )
 def test_bad_input(op, arguments, message):

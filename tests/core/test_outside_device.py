@@ -16,7 +16,7 @@ import ds_infer
 import ds_train
 from ds_accel import FallbackWarning, conformance, distributed
 from ds_accel.optim import FusedAdam
-from ds_train._sharded import communication
+from ds_train._zero.sharded import communication
 from support import acme, fusing
 from support.language_models import check_stepwise, decoder, words
 from support.models import gathered

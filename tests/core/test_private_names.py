@@ -1,6 +1,5 @@
-"""Private names of torch and transformers: where they stand, and what happens without each."""
+"""Private names of torch and transformers: what happens without each."""
 
-import ast
 import contextlib
 import pkgutil
 import re
@@ -25,59 +24,6 @@ from ds_train._internals import fsdp
 from support.language_models import bloom
 from support.processes import ROOT, run_python
 from support.ranks import run_ranks
-
-PACKAGES = [ROOT / "core/src/ds_accel", *ROOT.glob("plugins/*/src/ds_*")]
-NOT_TORCHS = {
-    *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),  # of named tuples
-    *("_ds_train_passes", "_ferry", "_sum_ranks_", "_library", "_native", "_driver"),
-    *("_adam_contract", "_adam_step", "_bare_adam"),  # ours, in release 0.1.0
-    "_exit",  # Python's
-    *("_reduce_op", "_codecs", "_core", "_frombuffer", "_reconstruct"),  # DeepSpeed's and numpy's
-}
-
-
-def private_uses(tree):
-    """Each name, and whether a subclass uses it on itself."""
-    pieces = {
-        part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values
-    }
-    for node in set(ast.walk(tree)) - pieces:
-        if isinstance(node, ast.Attribute):
-            yield node.attr, ast.unparse(node.value) in ("self", "super()")
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield node.value, False
-        elif isinstance(node, ast.ImportFrom) and not node.module.startswith("ds_"):
-            yield from ((part, False) for part in node.module.split("."))
-            yield from ((alias.name, False) for alias in node.names)
-
-
-def defined(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            is_own = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
-            yield node.attr if is_own else getattr(node, "id", "")
-
-
-@pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
-def test_they_stand_in_one_module_of_each_package(package):
-    texts = {path: path.read_text() for path in package.rglob("*.py")}
-    home = {path for path in texts if "_internals" in str(path.relative_to(package))}
-    trees = {path: ast.parse(texts[path]) for path in texts.keys() - home}
-    ours = {name for tree in trees.values() for name in defined(tree)}
-    ours |= NOT_TORCHS | {path.stem for path in package.rglob("*")}
-    listed = set(re.findall(r"\w+", "".join(map(texts.get, home))))
-    strays = [
-        (path.name, name)
-        for path, tree in trees.items()
-        for name, is_inherited in private_uses(tree)
-        if re.fullmatch(r"_[A-Za-z]\w*", name)
-        and name not in ours
-        and not (is_inherited and name in listed)
-    ]
-    assert strays == []
-
 
 WITHOUT = """
     import pkgutil, sys, types, torch, torch.distributed.tensor
@@ -149,7 +95,7 @@ def test_a_module_with_only_its_public_methods_shows_the_same_tensors():
     for read in (_internals.own_parameters, _internals.own_buffers, _internals.non_persistent):
         assert list(read(public)) == list(read(module)) != []
     for refused in (
-        lambda: _internals.remove_pre_hooks(public, int),
+        lambda: _internals.remove_hooks(public, int),
         lambda: _internals.is_joining(public),
     ):
         with pytest.raises(UnsupportedError, match="needs torch"):

@@ -2,16 +2,16 @@
 
 import itertools
 import platform
-from importlib import import_module
 
 import pytest
 import torch
 
+import ds_cpu_plugin
 from ds_accel import ops
 from ds_accel.conformance import cases_of
 from ds_cpu import _library
-from ds_cpu._native import DTYPE_CODES, Kernel
-from ds_cpu_plugin import _KERNELS
+from ds_cpu._kernels.binding import Kernel
+from ds_cpu._native import DTYPE_CODES
 from ds_train import LeanAdamW
 from support.adam import DTYPES, Twins, assert_identical, make_params, set_grads
 from support.collectives import OPS, inputs, reduced
@@ -106,14 +106,13 @@ def test_reductions_on_arm(arm, dtype, size):
         assert_identical(output, reduced(rows, op))
 
 
-MODULES = {op: module for module, names in _KERNELS.items() for op in names}
-del MODULES["adam"], MODULES["lean_adamw"]  # they take tables of tensors, and are checked above
+# The optimizers take tables of tensors, and are checked above.
+OTHERS = [op for op in ds_cpu_plugin.OPS if op not in ("adam", "lean_adamw")]
 
 
-def check_cases(machine, monkeypatch, module, op, variant, dtype):
+def check_cases(machine, monkeypatch, op, variant, dtype):
     declared = built_in_ops()[op]
-    binding = getattr(import_module(f"ds_cpu._kernels.{module}"), declared.name)
-    kernel = Kernel(binding, machine.native(variant))
+    kernel = Kernel(declared, machine.native(variant))
     monkeypatch.setattr(declared, "select", lambda *request: (f"cpu-{variant}", kernel))
     for case in cases_of(declared).values():
         case(torch.device("cpu"), dtype)
@@ -121,15 +120,15 @@ def check_cases(machine, monkeypatch, module, op, variant, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(DTYPES[2], marks=pytest.mark.soak)])
-@pytest.mark.parametrize("op", MODULES)
+@pytest.mark.parametrize("op", OTHERS)
 def test_the_other_kernels_conform_on_arm(arm, monkeypatch, op, dtype):
-    check_cases(arm, monkeypatch, MODULES[op], op, "neon", dtype)
+    check_cases(arm, monkeypatch, op, "neon", dtype)
 
 
 @pytest.mark.parametrize("op", ["quantize[int8]", "quantize[int4]", "embedding[int8]", *PRODUCTS])
 def test_quantized_kernels_on_arm_without_dot_products(arm, monkeypatch, op):
     assert arm.call("neon-dot", "reduce", check=False) == 3
-    check_cases(arm, monkeypatch, "quantized", op, "neon", torch.float32)
+    check_cases(arm, monkeypatch, op, "neon", torch.float32)
 
 
 @pytest.mark.parametrize("op", PRODUCTS)
@@ -137,4 +136,4 @@ def test_quantized_kernels_on_arm_with_dot_products(arm, monkeypatch, op):
     newer = ["cortex-a76" if part == "cortex-a53" else part for part in arm.command]
     monkeypatch.setattr(arm, "command", newer)
     assert arm.call("neon-dot", "absent", check=False) == 4  # so it was not refused
-    check_cases(arm, monkeypatch, "quantized", op, "neon-dot", torch.bfloat16)
+    check_cases(arm, monkeypatch, op, "neon-dot", torch.bfloat16)

@@ -6,7 +6,7 @@ import torch
 from ds_accel import ops
 from ds_accel.conformance import Case, cases_of
 from ds_accel.contracts import op_named
-from ds_cpu._kernels import gated_mlp, grouped_attention, linear
+from ds_cpu._kernels import binding
 from ds_cpu._library import best_variant
 from support.processes import run_python
 
@@ -53,14 +53,14 @@ def test_scratch_that_cannot_be_had_raises_and_threads_free_theirs():
     assert done.stdout.split() == [str(2**20), "True", "True", "True"]
 
 
-@pytest.mark.skipif(not linear.multiplies_pairs(best_variant()), reason="needs AVX512-BF16")
-@pytest.mark.parametrize("op", ["linear", "grouped_attention", "gated_experts"])
+@pytest.mark.skipif(not binding.multiplies_pairs(best_variant()), reason="needs AVX512-BF16")
+@pytest.mark.parametrize("op", ["linear", "paged_attention", "gated_experts"])
 def test_avx512_as_on_a_processor_without_bf16_instructions(monkeypatch, op):
-    for module in (gated_mlp, grouped_attention, linear):
-        monkeypatch.setattr(module, "multiplies_pairs", lambda variant: False)
-    with ops.pin(op, "cpu-avx512"):
-        for case in cases_of(op_named(op)).values():
-            case(torch.device("cpu"), torch.bfloat16)
+    monkeypatch.setattr(binding, "multiplies_pairs", lambda variant: False)
+    declared, kernel = op_named(op), binding.load(op, None, "avx512")
+    monkeypatch.setattr(declared, "select", lambda *request: ("cpu-avx512", kernel))
+    for case in cases_of(declared).values():
+        case(torch.device("cpu"), torch.bfloat16)
 
 
 def test_more_tokens_than_the_experts_sort_at_once():

@@ -108,6 +108,12 @@ def disagree(rank):
         dist.broadcast(torch.ones(1), int(odd))
     with pytest.raises(DistBackendError, match="barrier"):
         dist.barrier() if odd else dist.gather(torch.ones(1), dst=2)
+    for call in (dist.all_reduce, inference_all_reduce):
+        with pytest.raises(RuntimeError, match="cannot reduce" if odd else "invalid arguments"):
+            call(tensor := torch.ones(8), ReduceOp.BAND if odd else ReduceOp.SUM)
+        assert (tensor == 1).all()
+    with pytest.raises(RuntimeError, match="cannot split" if odd else "invalid arguments"):
+        dist.all_to_all_single(torch.ones(3 + odd), torch.ones(3 + odd))
     inference_all_reduce(tensor := torch.ones(8))
     return messages[0], float(tensor[0])
 

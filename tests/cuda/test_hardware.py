@@ -208,7 +208,7 @@ def test_the_train_command():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
 def test_inference(monkeypatch, build, dtype, tolerance):
     monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
-    with ops.pin("grouped_attention", "cuda-triton"):
+    with ops.pin("paged_attention", "cuda-triton"):
         check_stepwise(ds_infer.accelerate(build(), dtype=dtype), build(), tolerance)
 
 
@@ -216,7 +216,7 @@ def test_inference(monkeypatch, build, dtype, tolerance):
 def test_decoding_in_a_captured_graph(monkeypatch, family):
     monkeypatch.setenv("DS_ACCEL_DEVICE", "cuda")
     ours, ids = ds_infer.accelerate(decoder(family), capture_graph=True), words(1, 300)
-    with ops.pin("grouped_attention", "cuda-triton"):
+    with ops.pin("paged_attention", "cuda-triton"):
         found = ours.generate(ids.cuda(), max_new_tokens=120)  # the cache moves
     assert found.tolist() == decoder(family).generate(ids, max_new_tokens=120).tolist()
 

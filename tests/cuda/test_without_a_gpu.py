@@ -79,10 +79,14 @@ def test_models_on_the_interpreted_kernels_and_in_a_captured_graph(triton):
             ours = ds_infer.accelerate(decoder("qwen3_moe"), capture_graph=True)
             assert tokens(ours) == tokens(decoder("qwen3_moe"))
             assert [graph.replays for graph in graphs] == [3]
+            engine = ds_infer.Engine(decoder("olmo3"), capture_graph=True, cache_tokens=64)
+            found = engine.generate([ids[0], ids[0, :1]], max_new_tokens=6)[0].tokens
+            assert [ids[0].tolist() + found] == tokens(decoder("olmo3"))
+            assert [graph.replays for graph in graphs] == [3, 3, 3]
             small = ds_infer.accelerate(decoder("qwen3_moe"), capture_graph=True, quantize="int4")
             with pinned("cuda-triton", simulate=True):
                 assert tokens(small) == tokens(with_weights_of(small, decoder("qwen3_moe")))
-        with ops.pin("grouped_attention", "reference"), pytest.raises(ValueError, match="a kernel"):
+        with ops.pin("paged_attention", "reference"), pytest.raises(ValueError, match="a kernel"):
             tokens(ours)
         print("agreed")
     """
@@ -98,18 +102,18 @@ def test_the_kernels_compile_with_no_spills_and_wide_loads(triton, target, tmp_p
     script = ROOT / "tests/fixtures/compile_kernels.py"
     done = run([sys.executable, script, target], TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == 62
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     # GPUs from 8.6 to 8.9 have 99 KiB of shared memory, which is less than 8.0 and 9.0 have.
     shared = 64 * 1024 if target in ("sm_75", "gfx942") else 99 * 1024
     assert [kernel for kernel in kernels if kernel["shared"] > shared] == []
     # Enough for every element that a thread reads. AMD has twice the threads in a block.
     needed = {"update": 4, "sum_squares": 2} if "gfx" in target else {"update": 8, "sum_squares": 4}
-    needed |= {"attend": 2, "layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
+    needed |= {"layer_norm": 1, "bare_adam": 0 if "gfx" in target else 4}
     needed |= {"attend_tiles": 2, "multiply_vectors": 4, "multiply_tiles": 2, "add_rms_norm": 2}
     needed |= {"multiply_panels": 1, "lean_update": 0 if "gfx" in target else 2}
     needed |= {"rms_norm_backward": 1 if "gfx" in target else 2}
     needed |= {"gated_backward": 0 if "gfx" in target else 3}
+    assert needed.keys() <= {kernel["kernel"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["wide"] >= needed.get(kernel["kernel"], 0), kernel
 

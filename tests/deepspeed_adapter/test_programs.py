@@ -8,14 +8,14 @@ import pytest
 
 from support import acme
 from support.processes import require_programs, run
+from support.ranks import run_program
 from support.under_deepspeed import BIN, PROGRAMS, SWITCHED_ON, free_port
 
 
-def torchrun(program, *arguments, **env):
+def on_two_ranks(program, *arguments, **env):
     port = free_port()
-    launch = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     try:
-        return run([*launch, f"--master-port={port}", PROGRAMS / program, *arguments], **env)
+        return run_program(2, PROGRAMS / program, *arguments, MASTER_PORT=port, **env)
     finally:
         for leftover in Path("/dev/shm").glob(f"deepspeed_*_{port}_*"):  # stock DeepSpeed's
             leftover.unlink()
@@ -35,16 +35,16 @@ def test_the_deepspeed_launcher(tmp_path):
     assert len(report_in(tmp_path)["2"]["later"]) == 161
 
 
-def test_an_outside_vendors_plugin_under_torchrun(tmp_path):
+def test_an_outside_vendors_plugin(tmp_path):
     env = {**SWITCHED_ON, **acme.ENVIRONMENT, "PYTHONPATH": acme.install(tmp_path)}
-    done = torchrun("train.py", tmp_path, **env)
+    done = on_two_ranks("train.py", tmp_path, **env)
     assert done.stderr.count("ds-accel: ") == done.stderr.count("runs on the acme plugin") == 1
     report = json.loads((tmp_path / "0.json").read_text())
     assert "ds_deepspeed" in report["kernels"][0] and report["backend"] == "acme"
 
 
 def test_the_hugging_face_trainer(tmp_path):
-    torchrun("trainer.py", tmp_path, **SWITCHED_ON)
+    on_two_ranks("trainer.py", tmp_path, **SWITCHED_ON)
     losses = report_in(tmp_path)["losses"]
     assert losses[-1] < losses[0] / 2
 
@@ -69,12 +69,12 @@ def test_checkpoints_move_both_ways_with_stock_deepspeed(tmp_path, stages, flags
     """Stock DeepSpeed takes minutes to build its kernels, so only the soak has those too."""
     if not flags:
         require_programs("g++")
-    torchrun("train.py", tmp_path / "ours", "--stages", *stages, **SWITCHED_ON)
+    on_two_ranks("train.py", tmp_path / "ours", "--stages", *stages, **SWITCHED_ON)
     stock = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "LOCAL_SIZE": "2"}
     resume = ["--resume", tmp_path / "ours", "--stages", *stages]
-    torchrun("train.py", tmp_path / "stock", *flags, *resume, **stock)
+    on_two_ranks("train.py", tmp_path / "stock", *flags, *resume, **stock)
     resume = ["--resume", tmp_path / "stock", "--stages", *stages]
-    torchrun("train.py", tmp_path / "back", *resume, **SWITCHED_ON)
+    on_two_ranks("train.py", tmp_path / "back", *resume, **SWITCHED_ON)
 
     ours, back = report_in(tmp_path / "ours"), report_in(tmp_path / "back")
     stock = report_in(tmp_path / "stock", ours=False)

@@ -30,7 +30,7 @@ def counted(monkeypatch, counts, owner, name):
 @pytest.mark.parametrize("build", [gpt2, bloom, decoder, lambda: decoder("mixtral")])
 def test_later_tokens_make_no_buffer_and_bind_and_look_up_nothing(monkeypatch, build):
     model, token, counts = accelerate(build()).base_model, words(2, 1), Counter()
-    for owner, name in [(_kernels.Kernels, "bind"), (_step.Step, "_empty"), (Op, "select")]:
+    for owner, name in [(_kernels.Kernels, "bind"), (_step.Buffers, "__init__"), (Op, "select")]:
         counted(monkeypatch, counts, owner, name)
     cache = model(words(2, 5)).cache
     first = model(token, cache=cache)[0]
@@ -42,7 +42,7 @@ def test_later_tokens_make_no_buffer_and_bind_and_look_up_nothing(monkeypatch, b
     assert not counts and torch.equal(first, kept)
     for _ in range(100):  # the cache moves once
         model(token, cache=cache)
-    assert counts["bind"] and counts["_empty"] == 1 and not counts["select"]
+    assert counts["bind"] and not counts["__init__"] and not counts["select"]
 
 
 @torch.no_grad()

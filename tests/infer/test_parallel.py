@@ -78,9 +78,11 @@ def sharded(rank):
         ours.load_state_dict({name: t * 0 for name, t in theirs.state_dict().items()})
     states = [None] * dist.get_world_size()
     dist.all_gather_object(states, ours.state_dict())
-    with pytest.raises(DsAccelError, match=f"this is rank {rank}"):
-        ours.load_state_dict(states[rank - 1])
-    ours.load_state_dict(states[rank])
+    for form in (lambda state: state, dict):  # safetensors, like this, keeps only the tensors
+        with pytest.raises(DsAccelError, match=f"this is rank {rank}"):
+            ours.load_state_dict(form(states[rank - 1]))
+        ours.load_state_dict(form(states[rank]))
+    ours.load_state_dict({k: v for k, v in states[rank].items() if not k.endswith("_rank")})
     check_stepwise(ours, theirs)
     unlike, looped = bloom(tie_word_embeddings=False), bloom()
     unlike.lm_head.weight.data += rank

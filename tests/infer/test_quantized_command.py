@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ds_accel._cli import main
-from ds_infer import accelerate
+from ds_infer import Engine, accelerate
 from support.language_models import bloom, decoder, gpt2
 from support.pretrained import WORDS, byte_tokenizer, save_tiny_model
-from support.processes import missing, run_cli, run_python
+from support.processes import missing, run_python
+from support.ranks import run_program
 
 PROMPT, SMOL = "ABC 123", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,9 +23,9 @@ def ask(model, *more):
 
 
 def expected(folder):
-    model = accelerate(AutoModelForCausalLM.from_pretrained(folder), quantize="int4")
-    ids = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt").input_ids
-    return model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
+    engine = Engine(AutoModelForCausalLM.from_pretrained(folder), "int4")
+    ids = AutoTokenizer.from_pretrained(folder)(PROMPT).input_ids
+    return engine.generate([ids], max_new_tokens=12)[0].tokens
 
 
 def found(folder, capsys):
@@ -60,7 +61,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop(UP), f"its weights lack {UP}"),
+        (lambda tensors: tensors.pop(UP), f"they lack {UP}"),
         (lambda tensors: tensors[UP].fill_(math.inf), f"{UP} has a weight of inf"),
         (lambda tensors: tensors.update({UP: tensors[UP][1:]}), f"{UP} has shape (36, 24)"),
         (lambda tensors: tensors.update({UP: tensors[UP].char()}), f"{UP} is torch.int8"),
@@ -81,18 +82,20 @@ def test_a_pretrained_model_answers_on_two_ranks_and_peaks_near_its_quantized_si
     size = accelerate(model, quantize="int4").get_memory_footprint()
     question = ask(SMOL, "--chat", "--prompt", "What is the capital of France?", "--json")
     question += ["--max-new-tokens", "12"]
-    assert "Paris" in json.loads(run_cli(*question, "--ranks", "2").stdout)["text"]
+    report = json.loads(run_program(2, "ds-accel", *question, "--ranks", "2").stdout)
+    assert "Paris" in report["text"] and report["ranks"] == 2
     # What the libraries and the tokenizer take is no part of the model.
     done = run_python(f"""
-        import ds_infer._cli.loading as loading, transformers.models.llama.modeling_llama
+        import ds_infer._cli.generating, ds_infer._engine.model as loading
+        import transformers.models.llama.modeling_llama
         from ds_accel._cli import main
         def read(field):
             return int(open("/proc/self/status").read().partition(field)[2].split()[1]) * 1024
-        def noting_memory(*arguments, real=loading.unloaded_model):
+        def noting_memory(*arguments, real=loading.load_merged):
             global start
             start = read("VmRSS")
             return real(*arguments)
-        loading.unloaded_model = noting_memory
+        loading.load_merged = noting_memory
         main({question!r})
         print(read("VmHWM") - start)
     """)

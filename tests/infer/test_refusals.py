@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache, StaticCache
 from transformers.activations import ACT2FN
 
+import ds_models
 from ds_accel import DsAccelError
 from ds_infer import accelerate
 from support.language_models import bloom, decoder, gpt2, words
@@ -52,7 +53,7 @@ def facts(model):
         (
             lambda: nn.Linear(2, 2),
             {},
-            "Linear is not a transformers model of a supported type: llama, ",
+            "Linear is not a transformers model of a supported type: .*llama, ",
         ),
         (lambda: gpt2(activation_function="relu"), {}, "activation_function='relu'"),
         (lambda: gpt2(add_cross_attention=True), {}, "add_cross_attention"),
@@ -105,10 +106,10 @@ def test_an_adapter_is_refused_with_a_way_to_merge_it_that_works(tmp_path):
     expected = wrapped(ids).logits
     with pytest.raises(TypeError, match=r"accelerate\(model.merge_and_unload\(\)\)"):
         accelerate(wrapped)
-    with pytest.raises(TypeError, match=r"AutoPeftModelForCausalLM.from_pretrained\(folder\)"):
+    with pytest.raises(TypeError, match=r"ds_models.load\(folder\)"):
         accelerate(AutoModelForCausalLM.from_pretrained(folder))
-    for model in (wrapped, peft.AutoPeftModelForCausalLM.from_pretrained(folder)):
-        found = accelerate(model.merge_and_unload())(ids).logits
+    for model in (wrapped.merge_and_unload(), ds_models.load(folder)):
+        found = accelerate(model)(ids).logits
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

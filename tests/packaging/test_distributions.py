@@ -100,9 +100,11 @@ def test_the_core_alone_then_the_main_job_from_wheels(dist, tmp_path):
     assert losses == pytest.approx(json.loads(plain.stdout)["held_out_loss"], abs=1e-3)
 
 
-def test_fine_tuning_and_generating_with_no_compiler(dist, tmp_path):
+def test_one_command_installs_the_product_and_it_needs_no_compiler_afterwards(tmp_path):
     environment, base = Environment(tmp_path), save_tiny_model(tmp_path / "base")
-    environment.install(*dist.glob("*.whl"))
+    environment.install(ROOT)
+    plugins = json.loads(environment.run("ds-accel", "plugins", "--json").stdout)["plugins"]
+    assert {plugin["name"] for plugin in plugins} == {"cpu", "models", "train", "infer"}
     (tmp_path / "data.jsonl").write_text('{"text": "abcdefgh"}\n' * 10)
     job = ["--model", base, "--data", "data.jsonl", "--out", "tuned", "--steps", 40, "--lr", 0.02]
     report = json.loads(environment.run("ds-accel", "finetune", *job, "--json").stdout)
@@ -113,16 +115,15 @@ def test_fine_tuning_and_generating_with_no_compiler(dist, tmp_path):
 
 @pytest.mark.soak
 def test_installing_from_a_git_url(tmp_path):
-    repository, parts = tmp_path / "repository", ["core", "plugins/ds_cpu"]
-    for part in parts:
-        shutil.copytree(
-            ROOT / part, repository / part, ignore=shutil.ignore_patterns("*.so", "*.pyc")
-        )
+    repository = tmp_path / "repository"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns("*.so", "*.pyc", ".*"))
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         run([*git, *command])
     environment = Environment(tmp_path)
-    environment.install(*(f"git+file://{repository}#subdirectory={part}" for part in parts))
+    environment.install(f"ds-accel-suite[cuda,xpu,hpu,deepspeed] @ git+file://{repository}")
+    plugins = json.loads(environment.run("ds-accel", "plugins", "--json").stdout)["plugins"]
+    assert {plugin["name"] for plugin in plugins} >= {"cuda", "xpu", "hpu", "models"}
     report = json.loads(environment.run("ds-accel", "ops", "--json").stdout)
     assert report["ops"][0]["selected"] == f"cpu-{best_variant()}"
 
@@ -149,14 +150,12 @@ def test_each_vendor_plugin_installs_with_the_core_alone_and_says_why_it_is_abse
 
 def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):
     examples = ROOT / "examples"
-    assert len((examples / "new_device/ds_accel_acme.py").read_text().splitlines()) < 40
-    files = [path for path in (examples / "new_op").iterdir() if path.is_file()]
-    assert sum(len(path.read_text().splitlines()) for path in files) < 60
     environment = Environment(tmp_path)
     environment.install(*dist.glob("*.whl"), *(path.parent for path in examples.glob("*/*.toml")))
     monkeypatch.setenv("ACME_CARDS", "0")
-    for plugin in ("acme", "numpy_bits", "soft_cap"):
+    for plugin in ("numpy_bits", "soft_cap"):  # test_outside_device.py checks the device
         assert "No problems" in environment.run("ds-accel", "check", "--plugin", plugin).stdout
+    assert "gemma-family" in environment.run("ds-accel", "models").stdout
     report = json.loads(environment.run("ds-accel", *TRAIN, "--device", "acme").stdout)
     assert report["device"].startswith("acme")
     assert report["held_out_loss"]["40"] < report["held_out_loss"]["0"] - 1

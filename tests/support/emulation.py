@@ -89,7 +89,9 @@ class Emulated:
 
     def _enter_with_copies(self, variant, name, values):
         self.clear()
-        placed = {key: self.place(v) for key, v in values.items() if isinstance(v, torch.Tensor)}
-        self.enter(variant, name, **values | placed)
-        for key, tensor in placed.items():
-            values[key].copy_(tensor)
+        tensors = {value for value in values.values() if isinstance(value, torch.Tensor)}
+        placed = {tensor: self.place(tensor) for tensor in tensors}
+        given = {key: placed[v] if isinstance(v, torch.Tensor) else v for key, v in values.items()}
+        self.enter(variant, name, **given)
+        for tensor, result in placed.items():
+            tensor.copy_(result)

@@ -7,11 +7,11 @@ import torch
 
 import ds_train
 from ds_accel import ops
-from support.language_models import decoder, error, words
+from support.language_models import FAMILIES, decoder, error, words
 
-FUSABLE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text")
+FUSABLE = tuple(FAMILIES)
 TRAINING_OPS = (
-    *("rms_norm_forward", "rms_norm_backward", "rotate_heads", "gated_forward", "gated_backward"),
+    *("add_rms_norm", "rms_norm_backward", "rotate_heads", "gated_activation", "gated_backward"),
     *("cross_entropy_forward", "cross_entropy_backward"),
 )
 ATTENTION_OPS = ("attention_forward", "attention_backward")

@@ -1,11 +1,13 @@
 """Random decoders in which every weight matters, and a comparison with transformers."""
 
+import copy
 from functools import partial
 
 import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     BloomConfig,
     BloomForCausalLM,
     GPT2Config,
@@ -14,7 +16,7 @@ from transformers import (
 
 DECODER_OPS = (
     *("linear", "layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm", "gated_activation"),
-    *("rotate_and_cache", "grouped_attention", "top_k_routing", "gated_experts"),
+    *("rotate_and_store", "paged_attention", "top_k_routing", "gated_experts"),
 )
 WORDS = 211
 COMMON = {"vocab_size": WORDS, "eos_token_id": None, "bos_token_id": 1, "pad_token_id": 0}
@@ -28,7 +30,7 @@ def _shaken(kind, config):
         if param.ndim == 1:
             param.data.normal_(name.endswith("weight"), 0.2)
         else:
-            param.data.normal_(0, config.hidden_size**-0.5)
+            param.data.normal_(0, config.get_text_config().hidden_size ** -0.5)
     return model
 
 
@@ -59,12 +61,46 @@ FAMILIES = {  # each with what sets it apart switched on
         **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
         **{"mlp_only_layers": [0], "norm_topk_prob": False},
     },
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **_MIXED_LAYERS},
+    "granite": {
+        **{"embedding_multiplier": 3.5, "residual_multiplier": 0.22, "logits_scaling": 1.7},
+        **{"attention_multiplier": 0.45, "attention_bias": True, "mlp_bias": True},
+    },
+    "olmo2": {"attention_bias": True},
+    "olmo3": _MIXED_LAYERS,
+    "ministral3": {
+        "sliding_window": 5,
+        "max_position_embeddings": 512,
+        "rope_parameters": {
+            **{"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0},
+            **{"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.3},
+        },
+    },
 }
+
+
+def _settings(family):
+    return copy.deepcopy(_SIZES | COMMON | FAMILIES.get(family, {}))
+
+
+def with_a_tower(kind):
+    """Gemma 3 or Ministral 3 as they are published. Token 5 stands for a part of an image."""
+    text = {"gemma3": "gemma3_text", "mistral3": "ministral3"}[kind]
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
+    tower |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    config = AutoConfig.for_model(
+        kind,
+        text_config={"model_type": text, **_settings(text)},
+        vision_config=tower,
+        image_token_index=5,
+        mm_tokens_per_image=4,
+    )
+    return _shaken(AutoModelForImageTextToText.from_config, config)
 
 
 def decoder(family="llama", **options):
     """A Llama-like model in odd sizes."""
-    config = AutoConfig.for_model(family, **_SIZES | COMMON | FAMILIES[family] | options)
+    config = AutoConfig.for_model(family, **_settings(family) | options)
     # torch's grouped product, the default for experts, takes only aligned sizes.
     return _shaken(
         partial(AutoModelForCausalLM.from_config, experts_implementation="eager"), config

@@ -5,9 +5,10 @@ import os
 import sys
 import textwrap
 
-import ds_infer._plugin
+import ds_models._plugin
 import ds_train._plugin
 from ds_accel import _builtins, _discovery, _dispatch, _selection
+from ds_models import families
 from support.processes import run_cli
 
 HEADER = "from ds_accel import Command, DeviceOffer, KernelOffer, OpOffer, Probe, hookimpl\n"
@@ -21,11 +22,12 @@ def forget_plugins():
     for selector in _dispatch.selectors:
         selector.forget()
         selector._warned.clear()
+    families.installed.cache_clear()
 
 
 def built_in_ops():
     """Those of the core and of this repository's plugins."""
-    plugins = _builtins, ds_infer._plugin, ds_train._plugin
+    plugins = _builtins, ds_models._plugin, ds_train._plugin
     offers = [offer for plugin in plugins for offer in plugin.ds_contracts()]
     labels = [_discovery.label(offer.name, offer.format) for offer in offers]
     return {label: _dispatch.declared(label) for label in labels}
@@ -37,14 +39,15 @@ class Site:
         self.modules = []
         path.mkdir()
 
-    def install(self, name, source, package=None, major=1):
+    def install(self, name, source, package=None, major=1, entry=None):
         package = package or f"test-{name}"
         module = package.replace("-", "_")
         (self.path / f"{module}.py").write_text(HEADER + textwrap.dedent(source))
         info = self.path / f"{module}-1.0.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[ds_accel.plugins.v{major}]\n{name} = {module}\n")
+        group, target = entry or (f"ds_accel.plugins.v{major}", "")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}{target}\n")
         self.modules.append(module)
         os.utime(self.path, ns=(0, len(self.modules) * 10**9))  # listings are cached by mtime
         importlib.invalidate_caches()

@@ -5,18 +5,22 @@ import contextlib
 import ctypes
 import gc
 import inspect
+import io
 import multiprocessing
 import os
 import pickle
 import runpy
 import signal
+import socket
 import sys
 import tempfile
 import time
 import traceback
 import warnings
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -33,6 +37,7 @@ _CONTEXT.set_forkserver_preload(
             "transformers.modeling_utils",
             "transformers.models.auto.modeling_auto",
             "transformers.models.llama.modeling_llama",
+            "transformers.trainer",
             "peft",
         ),
     ]
@@ -132,6 +137,40 @@ def _rank(rank, file, name, arguments, backend, timeout, size, folder):
     finally:
         sys.stdout.flush()
         os._exit(0)
+
+
+def run_program(size, *command, cwd=None, **env):
+    """A script or `ds-accel`, as torchrun would run it but with no imports to wait for.
+
+    Returns what the ranks printed.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), **env}
+    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)) | {"OMP_NUM_THREADS": "1"}
+    job = list(map(str, command)), cwd or os.getcwd()
+    said = run_ranks(_be_program, size, *job, backend=None, limit=550, **env)
+    stdout, stderr = map("".join, zip(*said, strict=True))
+    return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+
+def _be_program(rank, command, cwd):
+    from huggingface_hub import constants
+
+    constants.HF_HUB_OFFLINE = constants.HF_HUB_DISABLE_TELEMETRY = True
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.chdir(cwd)
+    warnings.simplefilter("default", FallbackWarning)
+    sys.argv, sys.stdout, sys.stderr = command, io.StringIO(), io.StringIO()
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if os.environ.get("DS_ACCEL_DEEPSPEED"):  # as its start-up file would
+        import_module("ds_deepspeed").install()
+    if command[0] == "ds-accel":
+        status = import_module("ds_accel._cli").main()
+    else:
+        status = runpy.run_path(command[0], run_name="__main__") and 0
+    said = [stream.seek(0) or stream.read() for stream in (sys.stdout, sys.stderr)]
+    assert not status, said
+    return said
 
 
 def join_group(rank, backend="ds_shm", timeout=60, store=None):

@@ -1,12 +1,9 @@
-"""What release 0.1.0 offered and computed, as tests/fixtures/release-0.1.0 records it.
+"""What release 0.1.0 computed, as tests/fixtures/release-0.1.0 records it.
 
 Run under that release, `python -m support.release FOLDER` writes the fixtures again.
 """
 
 import contextlib
-import importlib
-import inspect
-import io
 import json
 import pickle
 import sys
@@ -17,51 +14,9 @@ import torch
 
 import ds_train
 from ds_accel import ops
-from ds_accel._cli import main
 from ds_accel.optim import FusedAdam, FusedAdamW
 
-MODULES = [
-    "ds_accel",
-    *(f"ds_accel.{name}" for name in ("accelerator", "backpressure", "conformance", "distributed")),
-    *(f"ds_accel.{name}" for name in ("errors", "hookspecs", "host", "offers", "ops", "optim")),
-    *("ds_accel.timing", "ds_deepspeed", "ds_infer", "ds_train"),
-]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def surface():
-    """Each public name, with its parameters if it is ours and can be called."""
-    found = {}
-    for module in map(importlib.import_module, MODULES):
-        own = [n for n, v in vars(module).items() if _home(v) == module.__name__ and n[0] != "_"]
-        for name in getattr(module, "__all__", own):
-            path, value = f"{module.__name__}:{name}", getattr(module, name)
-            found[path] = parameters(value)
-            if inspect.isclass(value) and _home(value).startswith("ds_"):
-                owners = [base for base in value.__mro__ if _home(base).startswith("ds_")]
-                for member in {n for base in owners for n in vars(base) if n[0] != "_"}:
-                    found[f"{path}.{member}"] = parameters(getattr(value, member))
-    return dict(sorted(found.items()))
-
-
-def _home(value):
-    return getattr(value, "__module__", None) or ""
-
-
-def parameters(value):
-    if not _home(value).startswith("ds_"):
-        return None
-    try:
-        listed = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return [[p.name, p.kind.name, _default(p.default)] for p in listed]
-
-
-def _default(value):
-    if value is inspect.Parameter.empty:
-        return None
-    return repr(value) if isinstance(value, int | float | str | tuple | None) else "an object"
 
 
 def values(*shape, seed, dtype=torch.float32):
@@ -110,9 +65,7 @@ def op_results(dtype):
 
     x, residual = floats(2, 3, 70, seed=1), values(2, 3, 70, seed=2)
     weight, bias, shift = floats(3, 70, seed=3)
-    keys, cached = floats(2, 2, 3, 9, 10, seed=4)
-    query = ops.split_qkv(floats(2, 1, 90, seed=5), floats(90, seed=6), keys, cached, 6)
-    slopes, error = values(3, seed=7), values(420, seed=8)
+    error = values(420, seed=8)
     bits, scale = ops.compress_signs(x.flatten(), error)
     columns = [floats(70, seed=9), floats(70, seed=10), values(70, seed=11), residual[0, 0].abs()]
     ops.bare_adam(ops.BareAdamTensors(*([t] for t in columns)), ops.AdamConfig(lr=0.1), 3)
@@ -120,11 +73,7 @@ def op_results(dtype):
         "layer_norm": [ops.layer_norm(residual, weight, bias)],
         "add_layer_norm": ops.add_layer_norm(x, shift, residual, weight, bias),
         "bias_gelu": [ops.bias_gelu(x, bias)],
-        "bias_residual": [ops.bias_residual(x, bias, residual)],
         "linear": [ops.linear(x, floats(25, 70, seed=12))],
-        "split_qkv": [query, keys, cached],
-        "masked_softmax": [ops.masked_softmax(floats(2, 3, 4, 7, seed=13), 0.3, slopes)],
-        "attend": [ops.attend(query, keys, cached, 7, 0.3, slopes)],
         "packbits": [ops.packbits(x)],
         "unpackbits": [ops.unpackbits(bits, 419, dtype)],
         "compress_signs": [bits, scale, error],
@@ -150,18 +99,6 @@ def op_checksums():
     }
 
 
-def listing():
-    """The rows of `ds-accel ops --json`, less what depends on the machine."""
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        main(["ops", "--json"])
-    report = json.loads(output.getvalue())
-    rows = [
-        " ".join([row["op"], row["device"], row["dtype"], *row, *row["kernels"][0]])
-        for row in report["ops"]
-    ]
-    return [" ".join(report), *rows]
-
-
 def record(folder):
     with on_baseline_kernels():
         started = optimizers()
@@ -170,8 +107,6 @@ def record(folder):
         settings = ops.AdamConfig(lr=0.5), ops.AdamScalars(*range(10)), ops.PlannedAdam()
         (folder / "optimizers.pickle").write_bytes(pickle.dumps((started, settings)))
         facts = {
-            "names": surface(),
-            "listing": listing(),
             "ops": op_checksums(),
             "optimizers": {name: advance(each, range(4, 9)) for name, each in started.items()},
         }

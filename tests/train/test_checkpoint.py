@@ -14,7 +14,8 @@ from torch import nn
 
 import ds_train
 from ds_accel.optim import FusedAdamW
-from ds_train import CheckpointError, _checkpoint_folder, load_checkpoint, save_checkpoint
+from ds_train import CheckpointError, load_checkpoint, save_checkpoint
+from ds_train._checkpoint import folder as disk
 from support.adam import assert_identical, snapshot
 from support.models import Awkward, batch, gathered, groups_of, loss_of, whole
 from support.processes import ROOT
@@ -109,7 +110,7 @@ def fail_to_save(rank, folder, how):
         with pytest.raises(CheckpointError, match="nothing was saved"):
             save_checkpoint(folder, *pair, extra="bad")
         return len(list(folder.iterdir()))
-    owner = Path if how == "replace" else os if how == "fsync" else _checkpoint_folder
+    owner = Path if how == "replace" else os if how == "fsync" else disk
     setattr(owner, how, lambda *_: os.killpg(0, signal.SIGKILL))
     return save_checkpoint(folder, *pair, extra="bad")
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from ds_train import CheckpointError, _checkpoint_folder, load_checkpoint, save_checkpoint
+from ds_train import CheckpointError, load_checkpoint, save_checkpoint
+from ds_train._checkpoint import folder as disk
 from support.ranks import run_ranks
 
 
@@ -62,20 +63,20 @@ def test_two_savers_and_a_loader_take_turns(tmp_path):
 
 def die_with_the_lock(job, folder):
     if job == 0:
-        with _checkpoint_folder.lock_for_saving(folder):
+        with disk.lock_for_saving(folder):
             (folder / "locked").touch()
             while not (folder / "refused").exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
     while not (folder / "locked").exists():
         time.sleep(0.01)
-    _checkpoint_folder._PATIENCE = 0.05
+    disk._PATIENCE = 0.05
     try:
         with pytest.raises(CheckpointError, match="another process is using"):
             save_checkpoint(folder, *pair())
     finally:
         (folder / "refused").touch()
-    _checkpoint_folder._PATIENCE = 20
+    disk._PATIENCE = 20
     save_checkpoint(folder, *pair(), "saved")
     return load_checkpoint(folder, *pair())
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ds_train
 from ds_accel import DsAccelError
 from ds_accel._cli import main
-from ds_train import _export_folder
+from ds_train._export.folder import Draft
 from support.adam import assert_identical
 from support.models import Awkward, gathered
 from support.pretrained import byte_tokenizer, save_tiny_model, tiny_llama
@@ -119,7 +119,7 @@ def contents(folder):
 def fail_to_export(rank, root, how):
     model, _ = ds_train.prepare(Awkward(), 3)
     if how == "kill":
-        _export_folder.Draft.commit = lambda *_: os.killpg(0, signal.SIGKILL)
+        Draft.commit = lambda *_: os.killpg(0, signal.SIGKILL)
     elif rank == 0:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))

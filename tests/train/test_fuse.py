@@ -1,13 +1,17 @@
 """fuse() against transformers in float64."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import ds_accel
 import ds_train
 from conftest import NATIVE_KERNELS
+from ds_accel import _dispatch
+from ds_train._fuse.install import fuse_if_possible
 from support.fusing import (
     FUSABLE,
     FUSED_STEPS,
@@ -20,7 +24,8 @@ from support.fusing import (
     steps_of,
     twins,
 )
-from support.language_models import WORDS, decoder, error, gpt2, words
+from support.language_models import WORDS, bloom, decoder, error, gpt2, words
+from support.plugins import forget_plugins
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +79,8 @@ def test_bf16_is_no_further_from_float64_than_stock_is(family, under_autocast):
                 actual = results(model, batch)
             distances[model] += sum(error(actual[name], expected[name]) for name in expected)
     ours, theirs = distances.values()
-    assert ours <= theirs * (1.02 if under_autocast else 1)  # autocast rounds where we do
+    # Autocast rounds where we do, but keeps Ministral's queries wide until they are scaled.
+    assert ours <= theirs * (1 + under_autocast * (0.1 if family == "ministral3" else 0.02))
 
 
 @pytest.mark.parametrize("family", FUSABLE)
@@ -150,8 +156,8 @@ def test_the_model_keeps_its_classes_parameters_and_state():
 
 
 def test_bad_input():
-    with pytest.raises(TypeError, match=r"GPT2LMHeadModel has no layers .* llama, mistral"):
-        ds_train.fuse(gpt2())
+    with pytest.raises(TypeError, match=r"StableLmForCausalLM has no layers .* llama, "):
+        ds_train.fuse(decoder("stablelm"))
     with pytest.raises(TypeError, match="not str"):
         ds_train.fuse("a model's name")
     model, ids = twins()[0], words(2, 5)
@@ -169,3 +175,76 @@ def test_a_second_derivative_is_refused():
     loss = model(**plain(1, 5)).loss
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+
+
+@pytest.mark.parametrize("family", FUSABLE)
+def test_packed_sequences_stay_apart_with_default_arguments(family):
+    ours, exact = twins(family)
+    expected = results(exact, batch := packed())
+    del batch["use_cache"]
+    ones = torch.ones_like(batch["input_ids"])
+    ends = {"input_ids": 0, "position_ids": 0, "labels": -100, "attention_mask": 0}
+    masked = batch | {"attention_mask": ones}
+    longer = {k: torch.nn.functional.pad(v, (0, 5), value=ends[k]) for k, v in masked.items()}
+    for given in (batch, masked, longer):
+        assert_matches(results(ours, given), expected, 5e-5)
+    with torch.no_grad():
+        assert ours(**batch).loss.item() == pytest.approx(expected["loss"].item(), rel=1e-5)
+    with pytest.raises(ValueError, match="cannot share a cache"):
+        ours(**batch, use_cache=True)
+
+
+@pytest.mark.parametrize("build", [gpt2, bloom])
+def test_the_older_families(build):
+    ours, exact = ds_train.fuse(build()), build().double()
+    assert "LinearCrossEntropy" in steps_of(ours(**plain()).loss)
+    batch = packed() if build is gpt2 else plain()
+    # A key's bias has no gradient but rounding, and these families stack it with the others.
+    assert_matches(results(ours, batch), results(exact, batch), 1e-4)
+    if build is bloom:
+        with pytest.raises(ValueError, match="cannot keep packed sequences apart"):
+            ours(**packed())
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_with_their_balancing_loss_and_few_tokens(family):
+    ours, exact = twins(family, output_router_logits=True, router_aux_loss_coef=0.5)
+    for batch in (padded(), plain(1, 2)):
+        assert_matches(results(ours, batch), results(exact, batch), 5e-5)
+        torch.testing.assert_close(
+            ours(**batch).aux_loss, exact(**batch).aux_loss, check_dtype=False
+        )
+    assert "Gate" in steps_of(ours.model.layers[1].mlp(torch.randn(1, 3, 42)))
+
+
+def test_only_the_parts_with_kernels_for_the_dtype_in_use_are_fused(monkeypatch):
+    offers = _dispatch._offers_for
+
+    def only_bf16_attention(op):
+        def accepts(request):
+            return None if "attention" in op and request.dtypes == (torch.bfloat16,) else "no"
+
+        return [dataclasses.replace(offer, accepts=accepts) for offer in offers(op)]
+
+    monkeypatch.setattr(_dispatch, "_offers_for", only_bf16_attention)
+    monkeypatch.setattr(_dispatch, "_pins", {})
+    forget_plugins()
+    try:
+        assert not fuse_if_possible(decoder(), torch.device("cpu"), torch.float32)
+        assert fuse_if_possible(model := decoder().bfloat16(), torch.device("cpu"), torch.bfloat16)
+        assert steps_of(model(**plain()).loss) & FUSED_STEPS == {"Attention"}
+    finally:
+        forget_plugins()
+
+
+def test_a_setting_of_the_process_changes_only_once_the_model_needs_it(monkeypatch):
+    accelerator, switched = ds_accel.get_accelerator(), []
+    for name in ("cache_memory", "fast_bf16"):
+        monkeypatch.setattr(accelerator, name, lambda name=name: switched.append(name))
+    model = ds_train.fuse(decoder())
+    model.generate(words(1, 2), max_new_tokens=2)
+    assert not switched
+    for uses_bf16 in (False, False, True):
+        with torch.autocast("cpu", enabled=uses_bf16):
+            model(**plain(1, 3))
+        assert switched == ["cache_memory", "fast_bf16"][: 1 + uses_bf16]

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from datasets import Dataset
@@ -24,8 +25,8 @@ from ds_accel import DsAccelError
 from ds_accel.optim import FusedAdamW
 from ds_train import huggingface
 from support.fusing import FUSED_STEPS, steps_of
-from support.pretrained import WORDS, byte_tokenizer, tiny_llama
-from support.processes import ROOT, run
+from support.pretrained import WORDS, byte_tokenizer, save_tiny_model, tiny_llama
+from support.ranks import run_program
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ARGUMENTS = {
@@ -171,8 +172,8 @@ def be_a_rank(folder):
 
     with pytest.raises(DsAccelError, match="ddp_backend='gloo' cannot apply"):
         make(folder, ddp_backend="gloo")
-    with pytest.warns(UserWarning, match="ddp_timeout has no effect"):
-        make(folder, ddp_timeout=5)
+    make(folder, ddp_timeout=500)
+    assert dist.group.WORLD.sequencer.timeout.total_seconds() == 500
     with pytest.raises(DsAccelError, match="does not work with FSDP"):
         attached(folder, fsdp=True)
     with mock.patch.dict(os.environ), pytest.raises(DsAccelError, match="would train apart"):
@@ -201,9 +202,7 @@ def test_one_process_trains_and_resumes_as_the_plain_trainer_does(tmp_path):
 
 
 def test_two_ranks_train_and_resume_as_the_plain_trainer_does(tmp_path):
-    torchrun = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    command = [sys.executable, "-m", *torchrun.split(), __file__, tmp_path]
-    run(command, PYTHONPATH=str(ROOT / "tests"), **OFFLINE)
+    run_program(2, __file__, tmp_path)
     first, second = (pickle.loads((tmp_path / f"{rank}.result").read_bytes()) for rank in (0, 1))
     assert_all_same(*first)
     for name, result in first[0].items():
@@ -224,6 +223,40 @@ def test_lean_adamw_follows_adamw_and_resumes_bit_exactly(tmp_path):
     assert_same(straight, plain, 2e-2)
     resumed = train(lean(tmp_path / "second"), tmp_path / "first/checkpoint-2")
     assert torch.equal(resumed["weights"], straight["weights"])
+
+
+def test_an_8_bit_adamw_becomes_ours_and_a_resume_without_attach_is_explained(tmp_path):
+    huggingface.setup()
+    train(trainer := attached(tmp_path, optim="adamw_8bit", **SAVING))
+    assert type(trainer.optimizer.optimizer) is ds_train.LeanAdamW
+    with pytest.raises(DsAccelError, match=r"8-bit state.*attach\(trainer\)"):
+        train(make(tmp_path, **SAVING), tmp_path / "checkpoint-2")
+
+
+@pytest.mark.parametrize("method", ["DPO", "KTO", "GRPO", "precomputed DPO"])
+def test_a_policy_and_its_reference_agree_until_it_is_trained(tmp_path, method):
+    huggingface.setup()
+    save_tiny_model(tmp_path / "base", hidden_size=64, initializer_range=0.3)
+    texts = ["".join(chr(97 + (n + i * i) % 26) for i in range(120)) for n in range(4)]
+    rows = [{"prompt": "Go: ", "chosen": text, "rejected": text[::-1].upper()} for text in texts]
+    settings, given = ARGUMENTS | {"learning_rate": 0.0, "max_steps": 2}, {}
+    if method == "GRPO":
+        settings |= {"beta": 0.1, "num_generations": 2, "max_completion_length": 24}
+        given["reward_funcs"] = lambda completions, **_: [float(len(c)) for c in completions]
+    elif method == "precomputed DPO":
+        settings["precompute_ref_log_probs"] = True
+    name = method.split()[-1]
+    args = getattr(trl, f"{name}Config")(str(tmp_path), **settings)
+    kind, data = getattr(trl, f"{name}Trainer"), Dataset.from_list(rows)
+    huggingface.attach(
+        trainer := kind(str(tmp_path / "base"), args=args, train_dataset=data, **given)
+    )
+    assert ("forward" in vars(trainer.model.model.norm)) == (method == name)
+    with mock.patch("gc.collect"):
+        trainer.train()
+    keys = ["kl"] if method == "GRPO" else ["rewards/chosen", "rewards/rejected"]
+    found = [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
+    assert found and max(map(abs, found)) < (1e-7 if method == "GRPO" else 2e-3)
 
 
 @pytest.mark.parametrize("max_grad_norm", [0, 0.5])

@@ -8,6 +8,7 @@ import torch
 from ds_accel import DsAccelError
 from ds_train._cli.image import read_cifar
 from support.processes import run_cli
+from support.ranks import run_program
 
 NAMES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3072), np.uint8)
@@ -20,7 +21,9 @@ def write_cifar(folder, binary):
         if binary:
             np.column_stack([np.uint8(LABELS), pixels]).tofile(folder / f"{name}.bin")
         else:
-            (folder / name).write_bytes(pickle.dumps({b"data": pixels, b"labels": LABELS}, 2))
+            (folder / name).write_bytes(
+                pickle.dumps({b"data": pixels, b"labels": LABELS}, 2 + NAMES.index(name) % 4)
+            )
 
 
 @pytest.mark.parametrize("binary", [False, True])
@@ -32,7 +35,13 @@ def test_both_published_forms_are_read(tmp_path, binary):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "data_batch_3"), (pickle.dumps(print), "asks to run builtins")]
+    ("content", "message"),
+    [
+        (b"", "data_batch_3"),
+        (pickle.dumps(print), "asks to run builtins"),
+        (b"cnumpy.f2py.__main__\ndtype\n.", "asks to run numpy.f2py"),
+        (pickle.dumps({"data": np.array([None]), "labels": [1]}), "not a CIFAR-10 batch"),
+    ],
 )
 def test_a_bad_batch_is_named(tmp_path, content, message):
     with pytest.raises(DsAccelError, match="no test_batch"):
@@ -46,7 +55,10 @@ def test_a_bad_batch_is_named(tmp_path, content, message):
 def test_training_on_a_cifar_folder(tmp_path):
     write_cifar(tmp_path, binary=True)
     arguments = ["--task", "image", "--steps", 2, "--batch-size", 4, "--data", tmp_path]
-    assert "20 images and 4 held out" in run_cli("train", "--device", "cpu", *arguments).stdout
+    assert (
+        "20 images and 4 held out"
+        in run_program(1, "ds-accel", "train", "--device", "cpu", *arguments).stdout
+    )
 
 
 @pytest.mark.soak

@@ -16,7 +16,8 @@ import ds_train
 from ds_accel import DsAccelError
 from ds_accel.optim import FusedAdamW
 from support.pretrained import save_tiny_model
-from support.processes import ROOT, missing, run, run_cli
+from support.processes import ROOT, missing, run
+from support.ranks import run_program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {
@@ -160,7 +161,7 @@ def be_a_rank(model, *titles):
 def test_the_examples_train_on_two_ranks(tmp_path):
     assert read_examples().keys() == CHECKS.keys()
     model = save_tiny_model(tmp_path / "model")
-    run_cli("launch", "-n", 2, __file__, model, *CHECKS, cwd=tmp_path, **ENVIRONMENT)
+    run_program(2, __file__, model, *CHECKS, cwd=tmp_path, **ENVIRONMENT)
     assert len(list(tmp_path.glob("*.done"))) == 2 * len(CHECKS)
 
 

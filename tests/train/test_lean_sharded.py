@@ -134,7 +134,7 @@ def load_sources(rank, folder, saved):
 def test_loading_at_another_world_size_and_to_or_from_adamw(tmp_path, before, after):
     saved = pickle.dumps(run_ranks(save_sources, before, tmp_path)[0])
     run_ranks(load_sources, after, tmp_path, saved)
-    assert json.loads((tmp_path / "adam-2/checkpoint.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "adam-2/checkpoint.json").read_text())["format"] == 2
 
 
 def beside_another_optimizer(rank, folder):

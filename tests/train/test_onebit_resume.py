@@ -13,7 +13,7 @@ from torch.nn.utils import parameters_to_vector
 
 import ds_train
 from support.processes import ROOT, run_cli
-from support.ranks import run_ranks
+from support.ranks import run_program, run_ranks
 
 FROZEN = ROOT / "tests/fixtures/checkpoint-format-1-compressed"
 SETTINGS = {
@@ -112,7 +112,9 @@ def test_checkpoints_resume_bit_exactly_or_at_another_size_with_a_warning(tmp_pa
 
 def test_the_command_trains_compressed_and_reports_its_traffic():
     small = ["--steps", "60", "--width", "32", "--layers", "1", "--ranks", "2", "--json"]
-    report = json.loads(run_cli("train", *small, "--optimizer", "zero-one-adam").stdout)
+    report = json.loads(
+        run_program(2, "ds-accel", "train", *small, "--optimizer", "zero-one-adam").stdout
+    )
     assert report["held_out_loss"]["60"] < report["held_out_loss"]["0"] - 1.5
     assert report["bytes_sent"] < report["bytes_uncompressed"] / 4
     refused = run_cli("train", "--optimizer", "onebit-adam", "--stage", "1", check=False)

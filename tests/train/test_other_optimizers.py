@@ -74,7 +74,7 @@ def train_and_resume(rank, folder):
             advance(*first, range(2))
             ds_train.save_checkpoint(folder, *first[:2], extra=first[2].state_dict())
             ends = [advance(*first, range(2, STEPS))]
-            for later in (stage, 3 - stage):
+            for later in (stage,) if dtype else (stage, 3 - stage):
                 second = start(kind, later, dtype, seed=1)
                 second[2].load_state_dict(ds_train.load_checkpoint(folder, *second[:2]))
                 ends.append(advance(*second, range(2, STEPS)))

@@ -230,7 +230,7 @@ class Caching(nn.Linear):
 def odd_models(rank):
     cache = {}
     ds_train.prepare(Caching(2, 2), 3, torch.bfloat16)[0](torch.ones(2), cache)
-    assert cache == {"seen": torch.bfloat16}
+    assert cache == {"seen": torch.float32}
 
     with torch.device("meta"):
         recurrent, masked = nn.LSTM(4, 4), nn.Linear(4, 4)

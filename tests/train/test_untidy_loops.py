@@ -46,7 +46,7 @@ def data(rank):
     return torch.linspace(-1, 1, 6).view(2, 3) + rank
 
 
-def check_gradients(stage, build, loss, **options):
+def check_gradients(stage, build, loss, needs_step=False, **options):
     """`loss(model, module, rank)` gives one plain process's gradients."""
     plain, module = build().double(), build()
     model, optimizer = ds_train.prepare(module, stage, lr=0.0, **options)
@@ -56,9 +56,11 @@ def check_gradients(stage, build, loss, **options):
         for rank in range(2):
             (loss(plain, plain, data(rank).double()) / 2).backward()
         loss(model, module, data(dist.get_rank())).backward()
-        optimizer.step()
+        if needs_step:
+            optimizer.step()
         actual, expected = (gathered(m, lambda param: param.grad) for m in (model, plain))
         torch.testing.assert_close(actual, expected, check_dtype=False, atol=1e-5, rtol=1e-4)
+        optimizer.step()
 
 
 @scene(EVERY_STAGE)
@@ -199,7 +201,17 @@ def a_step_after_no_sync_alone(rank, stage):
         with model.no_sync():
             return model(x).sum()
 
-    check_gradients(stage, Net, loss)
+    check_gradients(stage, Net, loss, needs_step=True)
+
+
+@scene(SHARDED)
+def a_penalty_that_differs_between_ranks(rank, stage):
+    def penalty(model, net, x):
+        weights = (p if x.dtype == torch.float64 else p.full_tensor() for p in net.parameters())
+        return sum(weight.square().sum() for weight in weights) * (2 + x[0, 0])
+
+    check_gradients(stage, Net, penalty)
+    check_gradients(stage, Net, lambda model, net, x: model(x).sum() + penalty(model, net, x))
 
 
 @scene((0,))
@@ -267,22 +279,6 @@ def a_buffer_that_one_rank_adds_is_named(rank, stage):
         for _ in range(2):
             model(data(rank)).sum().backward()
             optimizer.step()
-
-
-class Timed(nn.Linear):
-    def forward(self, x, time):
-        self.seen = time.item()
-        return super().forward(x.to(self.weight.dtype))
-
-
-@scene((0, 3))
-def inputs_can_stay_unrounded(rank, stage):
-    for cast, seen in [(True, 1000), (False, 999)]:
-        net = Timed(3, 3)
-        ds_train.prepare(net, stage, torch.bfloat16, cast_inputs=cast)[0](
-            data(0), torch.tensor(999.0)
-        )
-        assert net.seen == seen
 
 
 @scene((0, 1))

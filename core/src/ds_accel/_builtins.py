@@ -6,11 +6,8 @@ from ds_accel import OpOffer, hookimpl
 
 _HOMES = {
     "adam": "optim._adam.contract",
-    **dict.fromkeys(("split_qkv", "masked_softmax", "attend"), "ops._attention"),
     "bare_adam": "optim._adam.bare",
     **dict.fromkeys(("packbits", "unpackbits"), "ops._bits"),
-    **dict.fromkeys(("linear", "layer_norm", "add_layer_norm"), "ops._rowwise"),
-    **dict.fromkeys(("bias_gelu", "bias_residual"), "ops._rowwise"),
     **dict.fromkeys(("compress_signs", "average_signs"), "ops._signs"),
 }
 

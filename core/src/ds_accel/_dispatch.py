@@ -44,6 +44,7 @@ class Selector:
         self.op, self.label = op, label(op.name, op.format)
         self.generation = 0  # moves whenever earlier choices stop being valid
         self._chosen: dict[tuple[object, ...], tuple[str, Any]] = {}
+        self._served: dict[tuple[object, ...], bool] = {}
         self._warned: set[object] = set()
         selectors.add(self)
 
@@ -53,6 +54,15 @@ class Selector:
         if choice is None:
             choice = self._chosen[key] = self._choose(Request(device, dtypes, self.op.format))
         return choice
+
+    def has_kernel(self, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> bool:
+        """A broken kernel counts, so that the call goes on to report it."""
+        if (device, dtypes) not in self._served:
+            *offered, _ = self.judge(Request(device, dtypes, self.op.format))
+            self._served[device, dtypes] = self._pin()[0] is not None or any(
+                verdict.outcome in ("selected", "broken") for verdict in offered
+            )
+        return self._served[device, dtypes]
 
     def dtypes_with(self, dtype: torch.dtype) -> tuple[Any, ...]:
         """`dtype` as the op's first dtype, and as each other that may be it."""
@@ -94,6 +104,7 @@ class Selector:
     def forget(self) -> None:
         self.generation += 1
         self._chosen.clear()
+        self._served.clear()
 
     def _pin(self) -> tuple[str | None, bool]:
         kernel, simulated = _pins.get(self.label, (None, False))
@@ -232,4 +243,4 @@ def selected_kernel(op: str, device: torch.device | str, dtype: torch.dtype) -> 
 
 def _select(op: str, device: torch.device | str, dtype: torch.dtype) -> tuple[str, Any]:
     found = declared(op)
-    return found.select(torch.device(device), *found._selector.dtypes_with(dtype))
+    return found.select(torch.device(device), *found.selector.dtypes_with(dtype))

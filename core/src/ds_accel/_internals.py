@@ -87,3 +87,8 @@ def default_group() -> Any:
 def lazy_call(module: Any, function: Callable[[], object]) -> None:
     """Where the device's module cannot put the call off, it is made now."""
     getattr(module, "_lazy_call", lambda _: function())(function)
+
+
+def ignored_keys(model: Any) -> list[str]:
+    """A transformers model's. Without them, a tensor that the model lacks is refused by name."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or [])

@@ -23,7 +23,7 @@ class Accelerator:
     An `index` of None means the current device.
     """
 
-    _wrappers: Collection[str] | None = None  # whose wrappers apply, if not every plugin's
+    wrappers: Collection[str] | None = None  # whose wrappers apply, if not every plugin's
 
     def __init__(self, name: str, device_type: str) -> None:
         self.name = name
@@ -111,7 +111,7 @@ class Accelerator:
         return strategy
 
     def _ask(self, hook: str, default: object) -> Any:
-        return registry().ask(hook, self.name, self, default, self._wrappers)
+        return registry().ask(hook, self.name, self, default, self.wrappers)
 
     # Devices
 
@@ -223,6 +223,9 @@ class Accelerator:
         """
         return False
 
+    def expect_varied_shapes(self) -> None:
+        """Keep memory flat in a process whose tensors change shape at every step. Call it first."""
+
     def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor with the same values that the device can copy asynchronously."""
         return tensor.pin_memory() if self._pins_memory() else tensor
@@ -254,6 +257,16 @@ class Accelerator:
     def fast_fp32(self, enabled: bool = True) -> bool:
         """As `fast_bf16`, for fp32 products that the plugin can do faster at full precision."""
         return False
+
+    # Sizes of work
+
+    def tile_elements(self) -> int:
+        """How many elements a result should have, where a caller may compute it in pieces."""
+        return 2**25  # enough to keep a GPU busy
+
+    def supports_grouped_mm(self) -> bool:
+        """Whether torch's grouped matrix product is faster here than a loop over its groups."""
+        return True
 
     # Graphs
 

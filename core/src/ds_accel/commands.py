@@ -1,13 +1,23 @@
-"""For a plugin's command that takes `--ranks`. It imports no torch, so mistakes answer at once."""
+"""Helpers for a plugin's commands. They import no torch, so mistakes answer at once."""
 
 from __future__ import annotations
 
 import argparse
+import codecs
+import io
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ds_accel._selection import DEVICE_VARIABLE
+
+_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def become_a_rank(
@@ -27,3 +37,22 @@ def become_a_rank(
         # torchrun treats each argument as a template, and would rewrite ${local_rank} or $$.
         escaped = [argument.replace("$", "$$") for argument in argv]
         os.execv(sys.executable, [sys.executable, *launch, parser.prog.split()[-1], *escaped])
+
+
+def decoding(file: io.BufferedReader) -> io.TextIOWrapper:
+    """UTF-8, or what a byte-order mark names. Bad bytes come through, to be named by their line."""
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    return io.TextIOWrapper(file, encoding, "surrogateescape")
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey written out, but for tabs and newlines."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: f"\\x{ord(m[0]):02x}", text)
+
+
+def table(rows: Sequence[Mapping[str, object]], columns: Sequence[str]) -> str:
+    cells = [[column.upper() for column in columns]]
+    cells += [[str(row[column]) for column in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

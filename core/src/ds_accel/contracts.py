@@ -75,30 +75,34 @@ class Op:
     def __post_init__(self) -> None:
         self._check_kinds()
         self.checked = self.checked or next(iter(self.dtypes.values()))
-        self._selector = Selector(self)
+        self.selector = Selector(self)
         self._positional = [n for n, kind in self.operands.items() if not isinstance(kind, Output)]
         self._outputs = [name for name in self.operands if name not in self._positional]
         tensors = [kind for kind in self.operands.values() if not isinstance(kind, Scalar)]
         dims = [dim.lstrip("*") for kind in tensors for dim in kind.dims]
-        self._sizes = {name for dim in dims for name in compiled(dim).co_names} - {*self.operands}
+        self.sizes = {name for dim in dims for name in compiled(dim).co_names} - {*self.operands}
         if self.operands:
             self._check_declaration(tensors)
 
     def __repr__(self) -> str:
-        return f"<Op {self._selector.label}>"
+        return f"<Op {self.selector.label}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._selector.check_declared()
-        return op_named, (self._selector.label,)  # by name, as a function is
+        self.selector.check_declared()
+        return op_named, (self.selector.label,)  # by name, as a function is
 
     @property
     def generation(self) -> int:
         """It changes whenever kernels selected earlier may no longer be the right ones."""
-        return self._selector.generation
+        return self.selector.generation
 
     def select(self, device: torch.device, *dtypes: torch.dtype) -> tuple[str, Any]:
         """The name and the implementation of the kernel for one of each of `dtypes`."""
-        return self._selector.select(device, dtypes)
+        return self.selector.select(device, dtypes)
+
+    def has_kernel(self, device: torch.device, *dtypes: torch.dtype) -> bool:
+        """Whether a plugin or a pin serves these. A caller with a way of its own asks first."""
+        return self.selector.has_kernel(device, dtypes)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """Check the operands, run the best kernel, and return the outputs.
@@ -117,6 +121,23 @@ class Op:
         """Raise as a call would, and change nothing."""
         self._match(arguments, named)
 
+    def by_name(self, *operands: Any) -> dict[str, Any]:
+        """For a kernel: its arguments by name, with the sizes and the dtypes that they show."""
+        named = dict(zip(self.operands, operands, strict=True))
+        for key, (name, axis) in self._shown.items():
+            named[key] = named[name].dtype if axis is None else named[name].shape[axis]
+        return named
+
+    @functools.cached_property
+    def _shown(self) -> dict[str, tuple[str, int | None]]:
+        shown: dict[Any, tuple[str, int | None]] = {}
+        for name, kind in self.operands.items():
+            if isinstance(kind, Input) and kind.default is not None:
+                for key, axis in [*kind.named_axes, (kind.leading, 0), (kind.dtype, None)]:
+                    if key in self.sizes or key in self.dtypes:
+                        shown.setdefault(key, (name, axis))
+        return shown
+
     def _call(self, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         call, copies = self._match(arguments, named), {}
 
@@ -125,14 +146,14 @@ class Op:
             return copies[name].copy_(tensor)
 
         operands = call.for_kernel(stage)
-        kernel = self._kernel_for(call)
+        kernel = self.kernel_of(call)
         returned = _without_autocast(call.device.type, functools.partial(kernel, *operands))
         if kernel is self.reference and _is_new_tensor(returned, operands):
             raise TypeError(f"{self.name}'s reference must write its result, not return it")
         for name in copies.keys() & call.written:
             call.values[name].copy_(copies[name])
         torch.autograd.graph.increment_version([call.values[name] for name in call.written])
-        return self._result(call)
+        return self.result_of(call)
 
     def _match(self, arguments: Sequence[Any], named: dict[str, Any]) -> Arguments:
         if not self.operands:
@@ -147,18 +168,18 @@ class Op:
             if values.setdefault(name, named.pop(name, default)) is ...:
                 raise TypeError(f"{self.name} needs {name}")
         for name in named.keys() - self.dtypes.keys():
-            if name not in self._sizes:
+            if name not in self.sizes:
                 raise TypeError(f"{self.name} has no operand or size named {name}")
             named[name] = Scalar(int).converted(name, named[name])
         return Arguments(self.operands, self.dtypes, self.requires, values, named)
 
-    def _kernel_for(self, call: Arguments) -> Any:
+    def kernel_of(self, call: Arguments) -> Any:
         empty = {name for name in call.tensors if not call.values[name].numel()}
         if empty:
             return (lambda *operands: None) if empty.issuperset(call.written) else self.reference
         return self.select(call.device, *map(call.known.get, self.dtypes))[1]  # type: ignore[arg-type]
 
-    def _result(self, call: Arguments) -> Any:
+    def result_of(self, call: Arguments) -> Any:
         outputs = tuple(call.values[name] for name in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs or None
 
@@ -174,7 +195,7 @@ class Op:
                 raise TypeError(f"{self.name}'s {name} must be an operand such as Input(...)")
 
     def _check_declaration(self, tensors: list[Input]) -> None:
-        known = {*self._sizes, *self.operands, *self.dtypes, *vars(builtins)}
+        known = {*self.sizes, *self.operands, *self.dtypes, *vars(builtins)}
         for condition in self.requires:
             for name in set(compiled(condition).co_names) - known:
                 raise TypeError(f"{self.name} requires {condition!r}, but has nothing named {name}")
@@ -206,7 +227,7 @@ class BoundCall:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._written = [call.values[name] for name in call.written]
         self._device_type = call.device.type
-        self.result = op._result(call)
+        self.result = op.result_of(call)
         self._pack()
 
     def __call__(self) -> Any:
@@ -214,7 +235,7 @@ class BoundCall:
             places = zip(self._call.tensors, self._tensors, self._addresses, strict=True)
             moved = next(name for name, tensor, address in places if tensor.data_ptr() != address)
             raise ValueError(f"{moved} has been freed or given other memory; bind it again")
-        if self._generation != self._op._selector.generation:
+        if self._generation != self._op.selector.generation:
             self._pack()
         _without_autocast(self._device_type, self._run)
         torch.autograd.graph.increment_version(self._written)
@@ -224,7 +245,7 @@ class BoundCall:
         raise TypeError("a bound call holds addresses, so it cannot be copied; bind the op again")
 
     def _pack(self) -> None:
-        kernel = self._op._kernel_for(self._call)
+        kernel = self._op.kernel_of(self._call)
         self._run: Callable[[], object]
         if hasattr(kernel, "bind"):
             self._run = kernel.bind(*self._operands)

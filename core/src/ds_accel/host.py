@@ -90,6 +90,12 @@ class HostAccelerator(Accelerator):
     def supports_reduce_avg(self) -> bool:
         return True
 
+    def tile_elements(self) -> int:
+        return 2**21  # few enough for a processor's cache
+
+    def supports_grouped_mm(self) -> bool:
+        return False
+
     def device_count(self) -> int:
         return 1
 
@@ -163,7 +169,12 @@ class HostAccelerator(Accelerator):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def available_memory(self, index: int | None = None) -> int:
-        return _proc_bytes("/proc/meminfo", "MemAvailable")
+        """Within this process's own limits too, as `ulimit` and job schedulers set them."""
+        room = [_proc_bytes("/proc/meminfo", "MemAvailable")]
+        for kind, used in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                room.append(max(0, limit - _proc_bytes("/proc/self/status", used)))
+        return min(room)
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [*super().supported_dtypes(), torch.float64]

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Raise it, here and in _library.py, when the meaning of anything exported changes. */
-#define DS_ABI 11
+#define DS_ABI 13
 
 #define DS_EXPORT __attribute__((visibility("default")))
 #define DS_INLINE static inline __attribute__((always_inline))

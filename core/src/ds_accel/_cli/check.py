@@ -7,7 +7,8 @@ import json
 from collections.abc import Sequence
 
 from ds_accel import conformance
-from ds_accel._cli.listing import listing_parser, stdout_to_stderr, table
+from ds_accel._cli.listing import listing_parser, stdout_to_stderr
+from ds_accel.commands import table
 
 
 def main(argv: Sequence[str]) -> int:

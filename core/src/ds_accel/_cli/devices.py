@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ds_accel import _selection
-from ds_accel._cli.listing import listing_parser, run_listing, table
+from ds_accel._cli.listing import listing_parser, run_listing
 from ds_accel._foreign import run_probe
+from ds_accel.commands import table
 from ds_accel.errors import DeviceError
 
 

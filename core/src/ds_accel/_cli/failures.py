@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ds_accel.commands import printable
 from ds_accel.errors import DsAccelError
 
 JOURNAL_VARIABLE = "DS_ACCEL_LAUNCH_JOURNAL"  # a file of what this machine's ranks have said
@@ -65,7 +66,8 @@ def end_script(error: BaseException, print_traceback: Callable[[], object]) -> N
 
 
 def say(name: str, message: str) -> None:
-    sys.stderr.write(f"ds-accel {name}: {message}\n")  # one write, so that ranks do not interleave
+    # One write, so that ranks do not interleave. A message may quote what a stranger's file says.
+    sys.stderr.write(f"ds-accel {name}: {printable(message)}\n")
     sys.stderr.flush()
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ds_accel._cli import signatures
-from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr, table
+from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr
 from ds_accel._discovery import label, registry
 from ds_accel._dispatch import Verdict, declared
 from ds_accel._foreign import run_probe
 from ds_accel._selection import device_offers, get_accelerator
+from ds_accel.commands import table
 from ds_accel.contracts import Op
 from ds_accel.errors import ConfigurationError, DeviceError
 from ds_accel.offers import DeviceOffer, Request
@@ -67,7 +68,7 @@ def _gather() -> dict[str, Any]:
         except ConfigurationError as error:
             notes.append(str(error))
             continue
-        for kind in sorted(usable | {offer.device_type for offer in op._selector.offers()}):
+        for kind in sorted(usable | {offer.device_type for offer in op.selector.offers()}):
             for dtype in op.checked:
                 if kind in unusable:
                     verdicts = _all(op, kind, unusable[kind].state, unusable[kind].reason)
@@ -97,16 +98,14 @@ def _device_named(kind: str) -> torch.device | None:
 
 
 def _all(op: Op, kind: str, outcome: str, reason: str) -> list[Verdict]:
-    return [
-        Verdict(o.name, outcome, reason) for o in op._selector.offers() if o.device_type == kind
-    ]
+    return [Verdict(o.name, outcome, reason) for o in op.selector.offers() if o.device_type == kind]
 
 
 def _judge(op: Op, kind: str, dtype: torch.dtype, notes: list[str]) -> list[Verdict]:
     if (device := _device_named(kind)) is None:
         return _all(op, kind, "absent", f"torch has no device type {kind!r}")
     try:
-        return op._selector.judge(Request(device, op._selector.dtypes_with(dtype), op.format))
+        return op.selector.judge(Request(device, op.selector.dtypes_with(dtype), op.format))
     except ConfigurationError as error:
         notes.append(str(error))
         return _all(op, kind, "broken", "a setting is wrong; see the note")

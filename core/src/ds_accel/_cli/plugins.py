@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ds_accel._cli.listing import listing_parser, run_listing, table
+from ds_accel._cli.listing import listing_parser, run_listing
 from ds_accel._discovery import label, registry
+from ds_accel.commands import table
 
 
 def main(argv: Sequence[str]) -> int:

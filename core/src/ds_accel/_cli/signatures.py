@@ -13,7 +13,7 @@ _USES = {Input: "read", InPlace: "updated", Output: "filled"}
 
 
 def describe(op: Op) -> str:
-    parts = [f"## {op._selector.label}"]
+    parts = [f"## {op.selector.label}"]
     if op.operands:
         rows = [_row(name, operand) for name, operand in op.operands.items()]
         parts += [f"`kernel({', '.join(op.operands)})`", inspect.getdoc(op.reference) or ""]

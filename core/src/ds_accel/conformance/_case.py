@@ -28,9 +28,9 @@ class Case:
         self._slack, self._given = slack, given
 
     def run(self, op: Op, device: torch.device, dtype: torch.dtype) -> None:
-        for name in self._given.keys() - {*op.operands, *op.dtypes, *op._sizes}:
+        for name in self._given.keys() - {*op.operands, *op.dtypes, *op.sizes}:
             require(False, f"the case gives {name}, which the op does not have")
-        known = dict(zip(op.dtypes, op._selector.dtypes_with(dtype), strict=True)) | self._given
+        known = dict(zip(op.dtypes, op.selector.dtypes_with(dtype), strict=True)) | self._given
         for name, operand in op.operands.items():
             if isinstance(operand, Input) and isinstance(tensor := known.get(name), Tensor):
                 dims = (dim.lstrip("*") for dim in operand.dims)
@@ -99,4 +99,5 @@ def _widened(tensor: Tensor, operand: Any) -> Tensor:
 
 
 def _bits(tensor: Tensor) -> list[int]:
-    return tensor.cpu().reshape(-1).view(torch.uint8).tolist()
+    flat = tensor.cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).tolist()

@@ -155,7 +155,7 @@ def _check_dtype(
         if isinstance(device, Probe) or probe.state != "ready":
             yield _unusable(subject, probe)
             return
-        refusal = offer.accepts(Request(device, op._selector.dtypes_with(dtype), op.format))
+        refusal = offer.accepts(Request(device, op.selector.dtypes_with(dtype), op.format))
     except PLUGIN_FAULTS as error:
         yield _unusable(subject, Probe.broken(describe(error)))
         return
@@ -169,12 +169,12 @@ def _check_dtype(
 
 
 def _subject(op: Op, kernel: str, dtype: torch.dtype) -> str:
-    return f"{op._selector.label} {kernel} {str(dtype).removeprefix('torch.')}"
+    return f"{op.selector.label} {kernel} {str(dtype).removeprefix('torch.')}"
 
 
 def _run_case(op: Op, kernel: str, simulate: bool, case: Callable[[], None]) -> None:
     torch.default_generator.manual_seed(0)
-    with pin(op._selector.label, kernel, simulate=simulate):
+    with pin(op.selector.label, kernel, simulate=simulate):
         case()
 
 

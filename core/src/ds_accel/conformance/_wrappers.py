@@ -18,7 +18,7 @@ def wrapped_only_by(accelerator: Accelerator, plugins: Collection[str]) -> Accel
     alone = copy.copy(accelerator)
     for cached in ("_timer_strategy", "_throttle_strategy"):
         vars(alone).pop(cached, None)
-    alone._wrappers = plugins
+    alone.wrappers = plugins
     return alone
 
 

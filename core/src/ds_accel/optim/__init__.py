@@ -2,10 +2,12 @@
 
 from ds_accel.optim._adam import FusedAdam, FusedAdamW
 from ds_accel.optim._adam.lean_state import decode_lean_state
+from ds_accel.optim._clipping import Clipping
 from ds_accel.optim._optimizer import FusedOptimizer
 from ds_accel.optim._rule import KernelMaker, State, UpdateKernel, UpdateRule, repair_master
 
 __all__ = [
+    "Clipping",
     "FusedAdam",
     "FusedAdamW",
     "FusedOptimizer",

@@ -16,9 +16,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from ds_accel.optim import _sharding, _state
 from ds_accel.optim._batch import Active
+from ds_accel.optim._clipping import Clipping
 from ds_accel.optim._planner import Planner
 from ds_accel.optim._rule import Offload, UpdateRule
-from ds_accel.optim._step import Outcome, Squares, check_scaling, run_step
+from ds_accel.optim._step import Squares, check_scaling, run_step
 
 # torch wraps these two in a decorator that imports its compiler, which takes seconds.
 _add_param_group = inspect.unwrap(Optimizer.add_param_group)
@@ -26,7 +27,7 @@ _zero_grad = inspect.unwrap(Optimizer.zero_grad)
 _grad_of = attrgetter("grad")
 
 
-class FusedOptimizer(Optimizer):
+class FusedOptimizer(Clipping, Optimizer):
     """A subclass gives `config_of` and `rules_for`.
 
     `max_grad_norm` clips the global norm of all groups' gradients. With that or a `GradScaler`, a
@@ -34,7 +35,6 @@ class FusedOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us
-    _outcome: Outcome | None
     _spreads: dict[_sharding.Spread, torch.device]
     _spreads_cover: int  # how many parameters
     _partition: tuple[Any, torch.device] | None = None
@@ -57,15 +57,12 @@ class FusedOptimizer(Optimizer):
         """For subclasses: with an answer, state lives on the host and that kernel does the step."""
         return None
 
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm, unscaled and before clipping, if it measured one."""
-        return None if self._outcome is None else self._outcome.grad_norm
+    def rule_for(self, param: Tensor, group: dict[str, Any]) -> UpdateRule:
+        """For checkpoints, which learn from it how this parameter's state is laid out."""
+        return self.rules_for([param], group)[0]
 
-    @property
-    def step_skipped(self) -> bool:
-        """Whether a non-finite gradient skipped the last step. Reading it waits for the device."""
-        return self._outcome is not None and bool(self._outcome.skipped)
+    def state_device(self, param: Tensor) -> torch.device:
+        return self._planner.home(param)
 
     def share_norm(self, group: Any, device: torch.device) -> None:
         """Declare that each rank of a process group steps different parameters of one model.
@@ -203,7 +200,6 @@ class FusedOptimizer(Optimizer):
         self._planner.counters = counters  # loading a state dict passes through here
 
     def _set_up(self, max_grad_norm: float | None) -> None:
-        check_scaling(max_grad_norm)
         self.max_grad_norm = max_grad_norm
         self._planner = Planner(self.offload_kernel(), "parameter {1} of group {0}")
         self._outcome = None

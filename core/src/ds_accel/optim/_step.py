@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_accel.optim._batch import Launch
+from ds_accel.optim._clipping import Outcome, norm_limit
 from ds_accel.optim._rule import UpdateKernel
 from ds_accel.optim._sharding import Spread, add_up
 
 Squares = Sequence[tuple[Spread, Tensor]]
 
 
-class Outcome(NamedTuple):
-    """Scalars on the device, so that a step needs no synchronize."""
-
-    grad_norm: Tensor  # unscaled, before clipping
-    grad_factor: Tensor
-
-    @property
-    def skipped(self) -> Tensor:
-        return self.grad_factor.isnan()
-
-
 def check_scaling(max_grad_norm: object, grad_scale: object = None) -> None:
-    is_number = isinstance(max_grad_norm, int | float) and not isinstance(max_grad_norm, bool)
-    if max_grad_norm is not None and not (is_number and max_grad_norm > 0):  # type: ignore[operator]
-        raise ValueError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}")
+    norm_limit(max_grad_norm)
     if grad_scale is not None and (not isinstance(grad_scale, Tensor) or grad_scale.numel() != 1):
         raise ValueError(f"grad_scale must be a tensor with one element, not {grad_scale!r}")
 
@@ -53,7 +40,7 @@ def run_step(
         squares = total([(x.spread, x.kernel.sum_squares(x.batch)) for x in launches if x.kernel])
         kernel = next((launch.kernel for launch in launches if launch.kernel), UpdateKernel)
         scale = None if grad_scale is None else grad_scale.reshape(()).to(squares.device)
-        outcome = Outcome(*kernel.grad_factor(squares, max_grad_norm, scale))
+        outcome = Outcome(*kernel.grad_factor(squares, norm_limit(max_grad_norm), scale))
         if found_inf is not None:  # a sharded scaler may have seen what this rank has not
             seen = torch.as_tensor(found_inf, device=outcome.grad_factor.device).reshape(()) != 0
             outcome.grad_factor.masked_fill_(seen, math.nan)

@@ -2,6 +2,19 @@
 
 from ds_accel.weights._conversion import convert
 from ds_accel.weights._files import INDEX, WEIGHTS, WeightFiles
+from ds_accel.weights._matching import match
+from ds_accel.weights._rounding import dither, dithered
 from ds_accel.weights._source import DTYPE_NAMES, Source, read_metadata
 
-__all__ = ["DTYPE_NAMES", "INDEX", "WEIGHTS", "Source", "WeightFiles", "convert", "read_metadata"]
+__all__ = [
+    "DTYPE_NAMES",
+    "INDEX",
+    "WEIGHTS",
+    "Source",
+    "WeightFiles",
+    "convert",
+    "dither",
+    "dithered",
+    "match",
+    "read_metadata",
+]

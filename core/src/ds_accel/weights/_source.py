@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -59,20 +60,32 @@ class Source:
         return all(torch.equal(self.read(rows), other.read(rows)) for rows in self.pieces(None))
 
 
-def list_tensors(path: Path) -> dict[str, Source]:
+def list_tensors(path: Path, mapped: bool = False) -> dict[str, Source]:
+    """With `mapped`, what is read shares one mapping of the file, which lasts while any does."""
+    if path.suffix == ".bin":
+        return _list_pickled(path)
+    listed = _open(path)
+
     def source(name: str, entry: Any) -> Source:
         def read(rows: slice | None) -> Tensor:
-            with _open(path) as file:
-                data: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
-                return data
+            file = listed if mapped else _open(path)
+            data: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+            return data
 
         if entry.get_dtype() not in _DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported type {entry.get_dtype()}")
         dtype = _DTYPES[entry.get_dtype()]
         return Source(torch.empty(entry.get_shape(), dtype=dtype, device="meta"), read)
 
-    with _open(path) as file:
-        return {name: source(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+    return {name: source(name, listed.get_slice(name)) for name in listed.keys()}  # noqa: SIM118
+
+
+def _list_pickled(path: Path) -> dict[str, Source]:
+    state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {
+        name: Source(tensor.to("meta"), lambda rows, t=tensor: t[rows or ...].clone())  # type: ignore[misc]
+        for name, tensor in state.items()
+    }
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -8,7 +8,7 @@ DS_STRUCT(ds_bare_adam_run,
     void *param;
     const void *grad;
     void *exp_avg, *exp_avg_sq, *copy;
-    int64_t param_dtype, state_dtype, undo;
+    int64_t dtype, state_dtype, undo;
 );
 DS_STRUCT(ds_bare_adam_args, ds_bare_adam_run run; ds_adam_scalars scalars; int64_t count;);
 
@@ -55,11 +55,11 @@ static void bare_spans(const void *context, int64_t first_span, int64_t end_span
     const ds_adam_scalars *scalars = &args->scalars;
     int64_t at = first_span * SPAN, end = ds_min(end_span * SPAN, args->count);
     if (!run->undo)
-        FOR_DTYPE(run->param_dtype, P,
+        FOR_DTYPE(run->dtype, P,
                   at = run->state_dtype == DS_F32 ? bare_steps(*run, *scalars, P, DS_F32, at, end)
                                                   : bare_steps(*run, *scalars, P, P, at, end))
     for (; at < end; at += LANES) /* tails and undoing are rare, so they share one loop */
-        bare_lanes(*run, *scalars, run->param_dtype, run->state_dtype, run->undo, at,
+        bare_lanes(*run, *scalars, run->dtype, run->state_dtype, run->undo, at,
                    ds_min(LANES, end - at));
 }
 

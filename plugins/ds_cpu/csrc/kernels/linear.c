@@ -1,12 +1,15 @@
 /* x times the transposed weight, which is read once, in its own layout.
  *
- * A few rows of x are dot products, bound by memory. More are a tiled product whose vectors run
- * along the rows of x, so that only x, the small operand, has to be transposed. */
+ * For a few rows of x, vectors run along the outputs, and the weight is transposed as it arrives
+ * from memory. For more they run along the rows of x, so that only x has to be transposed. Either
+ * way an element's terms are added in order, so a row's result does not depend on the other rows. */
 #include "linear.h"
 
 enum {
-    OUTPUTS = 12,                     /* that a thread is given at a time */
-    STRANDS = 4,                      /* rows of the weight in one set of dot products */
+    OUTPUTS = 48,                     /* that a thread is given at a time */
+    STRANDS = 16,                     /* rows of the weight that a thin product reads at once */
+    VECTORS = STRANDS / LANES,
+    TALLEST = LANES == 16 ? 8 : 4,    /* rows of x that share one transposition */
     PANEL = REGISTERS == 32 ? 12 : 6, /* rows of the weight in a tile */
     DEPTH = 256,                      /* words at a time: a panel and a tile fit in L1 */
     BLOCK = 96,                       /* outputs whose sums are kept between depths */
@@ -16,10 +19,10 @@ enum {
 typedef struct {
     ds_linear_args a;
     float *packed;
-    int64_t form, words, pitch; /* a row's words, and those rounded up to whole vectors */
+    int64_t form, words, pitch; /* a row's words, and those rounded up to pairs of vectors */
 } product;
 
-DS_INLINE int is_thin(const product *p) { return p->a.rows <= TILE * 3 / 4; }
+DS_INLINE int is_thin(const product *p) { return p->a.rows <= 2 * TALLEST; }
 
 DS_INLINE const char *x_row(const product *p, int form, int64_t row) {
     return p->a.x + row * p->a.inputs * ds_element_size(dtype_of(form));
@@ -36,11 +39,11 @@ DS_INLINE void pack_words(const product *p, int form, int64_t begin, int64_t end
         for (int64_t row = 0; row < rows; row++)
             for (int64_t at = begin; at < end; at += LANES)
                 put(p->packed, row * p->pitch + at,
-                    load_words_within(x_row(p, form, row), form, at, inputs));
+                    at < p->words ? load_words_within(x_row(p, form, row), form, at, inputs) : splat(0));
         return;
     }
     for (int64_t row = 0; row < ds_round_up(rows, TILE); row += LANES)
-        for (int64_t at = begin; at < end; at += LANES) {
+        for (int64_t at = begin; at < ds_min(end, p->words); at += LANES) {
             vec square[LANES];
             for (int k = 0; k < LANES; k++)
                 square[k] = load_words_within(x_row(p, form, ds_min(row + k, rows - 1)), form, at, inputs);
@@ -62,57 +65,62 @@ typedef struct {
     int64_t first, gap, end;
 } strands;
 
-/* The best of those measured for each instruction set. With AVX-512, L2 gains a sixth over L1. */
-DS_INLINE void fetch_stream(const char *reached) {
-    if (LANES == 16) __builtin_prefetch(reached + 1024, 0, 2);
-    else __builtin_prefetch(reached + 512);
-}
+/* bfloat16 is transposed in pairs, and widened afterwards, which halves the shuffles. */
+DS_INLINE int form_to_load(int form) { return form == DS_BF16 ? PAIRS : form; }
 
-/* Adds the words from `at` on, which are less than a cache line, and stores the results. */
-static __attribute__((noinline)) void finish_dots(const product *p, vec sums[][STRANDS],
-                                                  const strands *s, int rows, int64_t row,
-                                                  int64_t at) {
-    for (; at < p->words; at += LANES)
-        for (int n = 0; n < STRANDS; n++) {
-            vec weight = load_words_within(s->rows[n], p->form, at, p->a.inputs);
-            for (int m = 0; m < rows; m++)
-                sums[m][n] = multiply_add(p->form, weight, get(p->packed, (row + m) * p->pitch + at),
-                                          sums[m][n]);
+/* Adds one vector of each strand's words, from `at`. */
+DS_INLINE void add_terms(const product *p, const strands *s, int form, int height, const float *const *x,
+                         int64_t at, int is_whole, vec sums[][VECTORS]) {
+    const int loaded = form_to_load(form), word_size = form == DS_F16 ? 2 : 4;
+    UNROLLED for (int n = 0; n < VECTORS; n++) {
+        vec square[LANES];
+        UNROLLED for (int k = 0; k < LANES; k++) {
+            const char *row = s->rows[n * LANES + k];
+            /* Each strand has a distance of its own, or rows of 4 KiB would share a set of the cache. */
+            if (at * word_size % 64 == 0) __builtin_prefetch(row + at * word_size + 256 + 64 * (n * LANES + k));
+            square[k] = is_whole ? load_words(row, loaded, at) : load_last_words(row, loaded, at, p->a.inputs);
         }
-    for (int m = 0; m < rows; m++)
-        for (int64_t n = 0, output = s->first; output < s->end; n++, output += s->gap)
-            store(p->a.out, p->a.out_dtype, (row + m) * p->a.outputs + output, 1,
-                  splat(lane_sum(sums[m][n])));
+        transpose(square);
+        UNROLLED for (int k = 0; k < LANES; k++)
+            UNROLLED for (int m = 0; m < height; m++)
+                if (form == DS_BF16) {
+                    const float *pair = x[m] + 2 * (at + k);
+                    sums[m][n] = fused((vec)((uvec)square[k] << 16), splat_word(pair), sums[m][n]);
+                    sums[m][n] = fused((vec)((uvec)square[k] & 0xffff0000), splat_word(pair + 1), sums[m][n]);
+                } else sums[m][n] = multiply_add(form, square[k], splat_word(x[m] + at + k), sums[m][n]);
+    }
 }
 
-DS_INLINE void dots(const product *p, const strands *s, int form, int rows, int64_t row) {
-    const int64_t word_size = ds_element_size(dtype_of(form)) * per_word(form);
-    const int64_t line = 64 / word_size, whole = p->a.inputs / per_word(form), pitch = p->pitch;
-    const float *x = p->packed + row * pitch;
-    vec sums[3][STRANDS] = {0}, copy[3][STRANDS];
-    int64_t at = 0;
-    for (; at + line <= whole; at += line) {
-        for (int n = 0; n < STRANDS; n++) fetch_stream(s->rows[n] + at * word_size);
-        for (int k = 0; k < line; k += LANES)
-            for (int n = 0; n < STRANDS; n++) {
-                vec weight = load_words(s->rows[n], form, at + k);
-                for (int m = 0; m < rows; m++)
-                    sums[m][n] = multiply_add(form, weight, get(x, m * pitch + at + k), sums[m][n]);
-            }
+DS_INLINE void dots(const product *p, const strands *s, int form, int height, int64_t row) {
+    const int64_t per_vector = LANES * per_word(form_to_load(form)), whole = p->a.inputs / per_vector * LANES;
+    const float *x[TALLEST];
+    vec sums[TALLEST][VECTORS];
+    for (int m = 0; m < height; m++) {
+        x[m] = p->packed + ds_min(row + m, p->a.rows - 1) * p->pitch;
+        for (int n = 0; n < VECTORS; n++) sums[m][n] = splat(0);
     }
-    for (int m = 0; m < rows; m++) /* passing `sums` itself would keep it out of registers */
-        for (int n = 0; n < STRANDS; n++) copy[m][n] = sums[m][n];
-    finish_dots(p, copy, s, rows, row, at);
+    for (int64_t at = 0; at < whole; at += LANES) add_terms(p, s, form, height, x, at, 1, sums);
+    if (p->a.inputs % per_vector) add_terms(p, s, form, height, x, whole, 0, sums);
+    _Alignas(64) char results[TALLEST][STRANDS * 4];
+    for (int m = 0; m < height; m++)
+        for (int n = 0; n < VECTORS; n++) store(results[m], p->a.out_dtype, n * LANES, LANES, sums[m][n]);
+    for (int m = 0; m < ds_min(height, p->a.rows - row); m++)
+        for (int64_t n = 0, output = s->first; output < s->end; n++, output += s->gap) {
+            const int64_t at = (row + m) * p->a.outputs + output;
+            if (p->a.out_dtype == DS_F32) memcpy(p->a.out + at * 4, results[m] + n * 4, 4);
+            else memcpy(p->a.out + at * 2, results[m] + n * 2, 2);
+        }
 }
 
 DS_INLINE void thin_product(const product *p, int form, int64_t begin, int64_t end) {
     strands s = {.gap = (end - begin + STRANDS - 1) / STRANDS, .end = end};
+    if (s.gap >= 16) s.gap |= 1; /* streams that are a power of two apart compete in the caches */
     for (s.first = begin; s.first < begin + s.gap; s.first++) {
         for (int n = 0; n < STRANDS; n++) s.rows[n] = weight_row(&p->a, form, s.first + n * s.gap);
-        int64_t row = 0;
-        for (; row + 3 <= p->a.rows; row += 3) dots(p, &s, form, 3, row);
-        if (p->a.rows - row == 2) dots(p, &s, form, 2, row);
-        if (p->a.rows - row == 1) dots(p, &s, form, 1, row);
+        for (int64_t row = 0, left; (left = p->a.rows - row) > 0; row += TALLEST)
+            if (left == 1) dots(p, &s, form, 1, row);
+            else if (left <= TALLEST / 2) dots(p, &s, form, TALLEST / 2, row);
+            else dots(p, &s, form, TALLEST, row);
     }
 }
 
@@ -209,7 +217,7 @@ void DS_IN_VARIANT(product)(const ds_linear_args *args, float *scratch, int64_t 
     const int form = form_of(args->dtype, args->may_pair);
     const int64_t words = words_in(args->inputs, form);
     for (int64_t row = 0; row < args->rows; row += TOKENS) {
-        product p = {*args, scratch, form, words, ds_round_up(words, LANES)};
+        product p = {*args, scratch, form, words, ds_round_up(words, 2 * LANES)};
         p.a.rows = ds_min(TOKENS, args->rows - row);
         p.a.x += row * args->inputs * ds_element_size(args->dtype);
         p.a.out += row * args->outputs * ds_element_size(args->out_dtype);

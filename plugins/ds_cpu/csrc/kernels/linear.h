@@ -12,7 +12,7 @@ DS_STRUCT(ds_linear_args,
 enum { TOKENS = 128 }; /* rows of x that are taken at a time */
 
 DS_INLINE int64_t product_scratch_bytes(int64_t rows, int64_t inputs) {
-    return ds_min(TOKENS, ds_round_up(rows, TILE)) * ds_round_up(inputs, LANES) * sizeof(float);
+    return ds_min(TOKENS, ds_round_up(rows, TILE)) * ds_round_up(inputs, 2 * LANES) * sizeof(float);
 }
 
 void DS_IN_VARIANT(product)(const ds_linear_args *args, float *scratch, int64_t threads);

@@ -49,6 +49,20 @@ DS_INLINE vec lane_sums(vec x[LANES]) {
 }
 
 DS_INLINE void transpose(vec x[LANES]) {
+#if defined(DS_ISA_AVX2) /* where a zip takes two instructions */
+    vec pairs[8], quads[8];
+    for (int k = 0; k < 8; k += 2)
+        pairs[k] = _mm256_unpacklo_ps(x[k], x[k + 1]), pairs[k + 1] = _mm256_unpackhi_ps(x[k], x[k + 1]);
+    for (int k = 0; k < 8; k += 2) {
+        const vec low = pairs[k / 4 * 4 + k / 2 % 2], high = pairs[k / 4 * 4 + k / 2 % 2 + 2];
+        quads[k] = _mm256_shuffle_ps(low, high, 0x44), quads[k + 1] = _mm256_shuffle_ps(low, high, 0xee);
+    }
+    for (int k = 0; k < 4; k++) {
+        x[k] = _mm256_permute2f128_ps(quads[k], quads[k + 4], 0x20);
+        x[k + 4] = _mm256_permute2f128_ps(quads[k], quads[k + 4], 0x31);
+    }
+    return;
+#endif
 #pragma GCC unroll 4
     for (int round = 1; round < LANES; round *= 2) {
         vec zipped[LANES];

@@ -1,4 +1,4 @@
-/* The product at the heart of attention, in inference and in training. */
+/* The product at the heart of attention in training. */
 #pragma once
 
 #include "operands.h"

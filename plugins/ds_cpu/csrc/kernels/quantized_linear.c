@@ -2,6 +2,8 @@
  *
  * Vectors run along a panel's rows, so one broadcast of x feeds many outputs and nothing is summed
  * across lanes. A group's sum is exact, so a row's result does not depend on the other rows. */
+#include <stdatomic.h>
+
 #include "bytes.h"
 #include "quantized.h"
 
@@ -12,11 +14,17 @@ enum {
     TALLEST = REGISTERS / 4, /* rows of x in a tile */
 };
 
+/* How far a thread's share of the panels has been claimed. */
+typedef struct {
+    _Alignas(64) _Atomic int64_t claimed;
+} progress;
+
 /* At most QUANTIZED_TOKENS rows. `rounded` has x as [tile][group][row]. */
 typedef struct {
     ds_quantized_args a;
     rounded_group *rounded;
-    int64_t groups;
+    int64_t groups, threads;
+    progress *shares;
 } product;
 
 /* Of the tile that starts at `row`. The last one is padded to a power of two. */
@@ -182,11 +190,11 @@ static __attribute__((noinline)) void store_tile(const product *p, int64_t row, 
         }
 }
 
-static void multiply(const void *context, int64_t begin, int64_t end) {
-    const product p = *(const product *)context;
+static void multiply_share(const product p, int64_t share) {
+    const int64_t count = panels_in(p.a.outputs), begin = count * share / p.threads, end = count * (share + 1) / p.threads;
     const int64_t gap = (end - begin + STRANDS - 1) / STRANDS;
     const int dots = HAS_DOTS && p.a.may_dot;
-    for (int64_t first = begin; first < begin + gap; first++) {
+    for (int64_t first; (first = begin + atomic_fetch_add(&p.shares[share].claimed, 1)) < begin + gap;) {
         const int strands = (end - first + gap - 1) / gap;
         int64_t panels[STRANDS]; /* any beyond `strands` repeat the last, and are dropped */
         for (int k = 0; k < STRANDS; k++) panels[k] = first + ds_min(k, strands - 1) * gap;
@@ -201,15 +209,24 @@ static void multiply(const void *context, int64_t begin, int64_t end) {
     }
 }
 
+/* Threads seldom get memory equally fast, so one that has finished its share helps with the next. */
+static void multiply(const void *context, int64_t share, int64_t end) {
+    const product *p = context;
+    if (share == end) return;
+    for (; share <= end; share++) multiply_share(*p, share % p->threads);
+}
+
 void DS_IN_VARIANT(quantized_product)(const ds_quantized_args *args, void *scratch, int64_t threads) {
     for (int64_t row = 0; row < args->rows; row += QUANTIZED_TOKENS) {
-        product p = {*args, scratch, groups_in(args->inputs)};
+        progress shares[threads];
+        for (int64_t k = 0; k < threads; k++) atomic_init(&shares[k].claimed, 0);
+        product p = {*args, scratch, groups_in(args->inputs), threads, shares};
         p.a.rows = ds_min(QUANTIZED_TOKENS, args->rows - row);
         p.a.x += row * args->inputs * ds_element_size(args->dtype);
         p.a.out += row * args->outputs * ds_element_size(args->out_dtype);
         const int64_t last = (p.a.rows - 1) / TALLEST * TALLEST;
         ds_each_row(round_rows, &p, last + height_at(&p, last), 4 * args->inputs, threads);
-        ds_parallel(multiply, &p, panels_in(args->outputs), threads);
+        ds_parallel(multiply, &p, threads, threads);
     }
 }
 

@@ -4,9 +4,9 @@
 DS_STRUCT(ds_rotary_args,
     const void *query, *key, *value, *query_bias, *key_bias, *value_bias, *query_weight, *key_weight;
     const float *rotation;
-    const int32_t *past;
+    const int32_t *slots;
     void *keys, *values, *out;
-    int64_t dtype, batch, tokens, heads, kv_heads, head_dim, capacity, dropped, rotary_dim, parts;
+    int64_t dtype, tokens, heads, kv_heads, head_dim, blocks, block_size, rotary_dim, parts;
     double eps, offset;
 );
 
@@ -25,7 +25,7 @@ DS_INLINE void normalize(const ds_rotary_args *a, int dtype, const void *weight,
 
 DS_INLINE void rotate(const ds_rotary_args *a, int64_t row, float *x) {
     const float *cos = a->rotation + row * a->rotary_dim;
-    rotate_halves(x, x, DS_F32, cos, cos + a->batch * a->tokens * a->rotary_dim, a->rotary_dim / 2, 0);
+    rotate_halves(x, x, DS_F32, cos, cos + a->tokens * a->rotary_dim, a->rotary_dim / 2, 0);
 }
 
 DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t row) {
@@ -34,13 +34,12 @@ DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t
     const void *weight = part == QUERY ? a->query_weight : part == KEY ? a->key_weight : NULL;
     void *target = part == QUERY ? a->out : part == KEY ? a->keys : a->values;
     const int64_t heads = part == QUERY ? a->heads : a->kv_heads, head_dim = a->head_dim;
-    const int64_t slot = *a->past - a->dropped + row % a->tokens;
+    const int64_t block = a->slots[row] / a->block_size, slot = a->slots[row] % a->block_size;
     float x[head_dim + LANES];
     for (int64_t head = 0; head < heads; head++) {
         int64_t column = (head * a->parts + part % a->parts) * head_dim;
         int64_t from = row * heads * a->parts * head_dim + column;
-        int64_t to = part == QUERY ? row * heads + head
-                                   : (row / a->tokens * heads + head) * a->capacity + slot;
+        int64_t to = part == QUERY ? row * heads + head : (block * heads + head) * a->block_size + slot;
         EACH_VECTOR(head_dim, {
             vec sum = load(source, dtype, from + at, count) + load_or_zero(bias, dtype, column + at, count);
             store(x, DS_F32, at, LANES, sum);
@@ -54,16 +53,16 @@ DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t
 
 static void place_rows(const void *args, int64_t row, int64_t end) {
     const ds_rotary_args a = *(const ds_rotary_args *)args;
+    const int64_t size = a.heads * a.head_dim;
     for (; row < end; row++)
+        if (a.slots[row] < 0 || a.slots[row] >= a.blocks * a.block_size)
+            fill_with_nan((char *)a.out + row * size * ds_element_size(a.dtype), a.dtype, size);
+        else
 #pragma GCC unroll 1
-        for (int part = QUERY; part <= VALUE; part++)
-            FOR_DTYPE(a.dtype, D, place_heads(&a, D, part, row))
+            for (int part = QUERY; part <= VALUE; part++)
+                FOR_DTYPE(a.dtype, D, place_heads(&a, D, part, row))
 }
 
-DS_ENTRY(rotate_and_cache, ds_rotary_args) {
-    int64_t rows = args->batch * args->tokens, slot = *args->past - args->dropped;
-    int64_t row_elements = args->heads * args->head_dim;
-    if (slot < 0 || slot + args->tokens > args->capacity)
-        fill_with_nan(args->out, args->dtype, rows * row_elements);
-    else ds_each_row(place_rows, args, rows, 2 * row_elements, threads);
+DS_ENTRY(rotate_and_store, ds_rotary_args) {
+    ds_each_row(place_rows, args, args->tokens, 2 * args->heads * args->head_dim, threads);
 }

@@ -1,4 +1,4 @@
-/* Layer norm, GELU and residual kernels, over a range of rows. */
+/* Layer norm and GELU kernels, over a range of rows. */
 #include "maths.h"
 
 /* Each op uses the fields that its declaration names. */
@@ -39,13 +39,12 @@ DS_INLINE void norm_row(ds_rows_args a, const void *x, int x_dtype, int dtype, i
 
 DS_INLINE void add_and_norm_row(ds_rows_args a, int dtype, int64_t start) {
     if (a.residual) add_row(a, dtype, start);
-    if (!a.out) return;
     if (a.residual || a.x_dtype == DS_F32)
         norm_row(a, a.residual ? a.residual : a.x, DS_F32, dtype, start);
     else norm_row(a, a.x, dtype, dtype, start);
 }
 
-/* With no residual it only normalises, and with no `out` it only adds. */
+/* With no residual it only normalises. */
 static void add_and_norm(const void *args, int64_t row, int64_t end) {
     const ds_rows_args a = *(const ds_rows_args *)args;
     for (; row < end; row++) FOR_DTYPE(a.dtype, D, add_and_norm_row(a, D, row * a.hidden_size))
@@ -53,7 +52,7 @@ static void add_and_norm(const void *args, int64_t row, int64_t end) {
 
 DS_INLINE void gelu_row(ds_rows_args a, int dtype, int64_t start) {
     EACH_VECTOR(a.hidden_size, {
-        vec x = load(a.x, dtype, start + at, count) + load(a.x_bias, dtype, at, count);
+        vec x = load(a.x, dtype, start + at, count) + load(a.bias, dtype, at, count);
         store(a.x, dtype, start + at, count, gelu_tanh(x));
     });
 }
@@ -63,7 +62,7 @@ static void bias_gelu(const void *args, int64_t row, int64_t end) {
     for (; row < end; row++) FOR_DTYPE(a.dtype, D, gelu_row(a, D, row * a.hidden_size))
 }
 
-DS_ENTRY(add_and_norm, ds_rows_args) {
+DS_ENTRY(add_layer_norm, ds_rows_args) {
     ds_each_row(add_and_norm, args, args->rows, args->hidden_size, threads);
 }
 

@@ -10,8 +10,8 @@ DS_STRUCT(ds_signs_run,
     void *values;
     float *error, *scales;
     uint8_t *bits;
-    int64_t dtype, count, rows, row_bytes;
-    int64_t counted; /* the elements that the scale is spread over */
+    int64_t dtype, length, rows, row_bytes;
+    int64_t count; /* the elements that the scale is spread over */
 );
 
 DS_INLINE vec corrected(const ds_signs_run *r, int dtype, int64_t at, int64_t count) {
@@ -90,15 +90,15 @@ typedef struct {
 } signs_job;
 
 static int64_t span_size(const ds_signs_run *run) {
-    return (run->count / ((int64_t)MAX_SPANS * SPAN_UNIT) + 1) * SPAN_UNIT;
+    return (run->length / ((int64_t)MAX_SPANS * SPAN_UNIT) + 1) * SPAN_UNIT;
 }
 
-static int64_t span_count(const ds_signs_run *run) { return (run->count - 1) / span_size(run) + 1; }
+static int64_t span_count(const ds_signs_run *run) { return (run->length - 1) / span_size(run) + 1; }
 
 static void run_spans(const void *context, int64_t span, int64_t end_span) {
     const signs_job *job = context;
     for (int64_t size = span_size(job->run); span < end_span; span++) {
-        int64_t at = span * size, end = ds_min(at + size, job->run->count);
+        int64_t at = span * size, end = ds_min(at + size, job->run->length);
         if (job->kernel) job->kernel(job->run, at, end);
         else job->sums[span] = corrected_squares(job->run, at, end);
     }
@@ -109,10 +109,10 @@ DS_ENTRY(compress_signs, ds_signs_run) {
     signs_job job = {args, NULL, sums};
     ds_parallel(run_spans, &job, span_count(args), threads);
     for (int64_t span = 0; span < span_count(args); span++) total += sums[span];
-    *args->scales = isfinite(total) ? sqrt(total / args->counted) : NAN;
+    *args->scales = isfinite(total) ? sqrt(total / args->count) : NAN;
     job.kernel = compress_signs;
     if (isfinite(total)) ds_parallel(run_spans, &job, span_count(args), threads);
-    else memset(args->bits, 0, (args->count + 7) / 8);
+    else memset(args->bits, 0, (args->length + 7) / 8);
 }
 
 DS_ENTRY(average_signs, ds_signs_run) {

@@ -8,7 +8,7 @@ import torch
 
 from ds_accel import ConfigurationError
 from ds_accel.host import HostAccelerator
-from ds_cpu import BACKEND, _allocator, _cgroups, _fast_bf16, _fast_fp32, _overrides
+from ds_cpu import BACKEND, _allocator, _cgroups, _fast_bf16, _fast_fp32, _onednn_caches, _overrides
 
 
 class CpuAccelerator(HostAccelerator):
@@ -34,6 +34,9 @@ class CpuAccelerator(HostAccelerator):
         wanted = _is_wanted("DS_CPU_CACHE_MEMORY", enabled, _allocator.is_ours_to_tune())
         return _allocator.switch(wanted)
 
+    def expect_varied_shapes(self) -> None:
+        _onednn_caches.limit(_onednn_caches.FOR_ONE_STEP, computes_bf16())
+
     def empty_cache(self) -> None:
         _allocator.release()
 
@@ -44,7 +47,7 @@ class CpuAccelerator(HostAccelerator):
     def fast_fp32(self, enabled: bool = True) -> bool:
         on = _switch(_fast_fp32.WRAPPERS, "DS_CPU_FAST_FP32", enabled, _fast_fp32.is_needed())
         if on and _fast_fp32.WRAPPERS:
-            _fast_fp32.limit_caches()
+            _onednn_caches.limit(_onednn_caches.WITH_CONVOLUTIONS, computes_bf16())
         return on
 
     def native_dtypes(self) -> list[torch.dtype]:

@@ -6,8 +6,6 @@ The arithmetic is still fp32; only the order of the additions differs.
 
 from __future__ import annotations
 
-import functools
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -22,9 +20,6 @@ _WORTH_SWITCHING = 2**22  # multiplications
 _THINNEST = 16
 _ZEN_5 = 26  # Zen 4, family 25, runs AVX-512 on 256-bit units, and gains nothing
 _CPUINFO = Path("/proc/cpuinfo")
-# torch's cache of oneDNN's compiled products, and oneDNN's own. Each holds 1,024 by default.
-# The second also serves convolutions, at about eight entries for each distinct layer.
-_CACHE_SIZES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "384"}
 
 
 def is_needed() -> bool:
@@ -44,27 +39,6 @@ def _amd_family() -> int:
     except OSError:
         return 0
     return int(found[1]) if found else 0
-
-
-@functools.cache
-def limit_caches() -> None:
-    """Keep few compiled products: each shape has its own, which also pins holes in the heap.
-
-    Each cache reads its size from the environment when first used, and has no other setting.
-    What is cached has no bearing on any result.
-    """
-    ours = {
-        name: size
-        for name, size in _CACHE_SIZES.items()
-        if name not in os.environ and name.replace("ONEDNN", "DNNL") not in os.environ
-    }
-    os.environ.update(ours)
-    try:
-        square = torch.ones(_THINNEST, _THINNEST, dtype=torch.float32, device="cpu")
-        _product(square, square, None)
-    finally:
-        for name in ours:
-            del os.environ[name]
 
 
 def _suits(left: Tensor, right: Tensor) -> bool:

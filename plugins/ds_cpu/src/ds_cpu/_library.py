@@ -10,7 +10,7 @@ from pathlib import Path
 from ds_accel import ConfigurationError, DeviceError, Probe
 from ds_cpu_plugin import VARIANTS
 
-ABI = 11
+ABI = 13
 VARIANT_VARIABLE = "DS_CPU_ISA"
 
 PATH = Path(__file__).with_name("libds_cpu.so")

@@ -7,7 +7,6 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -28,19 +27,19 @@ Bound = Callable[[], object]
 class _Call:
     """An entry point with its arguments. It keeps alive whatever they point to."""
 
-    __slots__ = ("_function", "_packed", "_pointees")
+    __slots__ = ("_pointees", "function", "packed")
 
     def __init__(self, function: Any, packed: bytes, pointees: object) -> None:
-        self._function, self._packed, self._pointees = function, packed, pointees
+        self.function, self.packed, self._pointees = function, packed, pointees
 
     def __call__(self) -> None:
-        _check(self._function(self._packed, torch.get_num_threads()))
+        _check(self.function(self.packed, torch.get_num_threads()))
 
     @staticmethod
     def chain(calls: Sequence[_Call]) -> Bound:
         """The calls in order, as one call with one parallel region."""
         calls = list(calls)
-        links = (_Link * len(calls))(*(_Link(call._function, call._packed) for call in calls))
+        links = (_Link * len(calls))(*(_Link(call.function, call.packed) for call in calls))
         run_chain = _CHAIN(("ds_run_chain", library()))
         return lambda: _check(run_chain(links, len(calls), torch.get_num_threads()))
 
@@ -81,22 +80,6 @@ class Table:
 
     def data_ptr(self) -> int:
         return self._address
-
-
-class Kernel:
-    """`binding` takes a `Native` and the op's operands."""
-
-    def __init__(self, binding: Callable[..., Bound], native: Native) -> None:
-        self.bind = functools.partial(binding, native)
-
-    def __call__(self, *operands: Any) -> None:
-        self.bind(*operands)()
-
-
-def load(module: str, op: str, variant: str) -> Any:
-    """The module has a binding named after the op, or for an optimizer, a class."""
-    found, native = getattr(import_module(f"ds_cpu._kernels.{module}"), op), threaded(variant)
-    return functools.partial(found, native) if isinstance(found, type) else Kernel(found, native)
 
 
 def threaded(variant: str) -> Native:

@@ -19,7 +19,8 @@ _POINTER = "P"
 class Structure:
     """`paths` name the fields in order, with a dot for one inside another structure.
 
-    `pack` takes every field as a keyword. A pointer is None, or anything with a `data_ptr()`.
+    `pack` takes the fields as keywords, and ignores any others. A pointer is anything with a
+    `data_ptr()`, or else is None or left out.
     """
 
     def __init__(self, name: str) -> None:
@@ -44,9 +45,9 @@ class Structure:
         )
         pointers = ", ".join(name for name, code in self._fields if code == _POINTER)
         body = result.replace("packed", f"pack_({values})").replace("pointers", f"[{pointers}]")
-        keywords = ", ".join(name for name, _ in self._fields)
+        keywords = ", ".join(name + "=None" * (code == _POINTER) for name, code in self._fields)
         names["pack_"] = self._struct.pack
-        function: Callable[..., Any] = eval(f"lambda *, {keywords}: {body}", names)
+        function: Callable[..., Any] = eval(f"lambda *, {keywords}, **others_: {body}", names)
         return function
 
 

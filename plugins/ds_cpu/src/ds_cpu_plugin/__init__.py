@@ -14,27 +14,16 @@ VARIANTS = {  # slowest first
     "aarch64": ("baseline", "neon"),
 }.get(platform.machine(), ("baseline",))
 
-# The ops that each module of ds_cpu._kernels serves
-_KERNELS = {
-    "adam": ["adam", "bare_adam", "lean_adamw"],
-    "bits": ["packbits", "unpackbits"],
-    "signs": ["compress_signs", "average_signs"],
-    "rowwise": ["layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"],
-    "attention": ["split_qkv", "masked_softmax", "attend"],
-    "linear": ["linear"],
-    "rms_norm": ["add_rms_norm"],
-    "grouped_attention": ["rotate_and_cache", "grouped_attention"],
-    "gated_mlp": ["gated_activation", "top_k_routing", "gated_experts"],
-    "training": [
-        *("rms_norm_forward", "rms_norm_backward", "rotate_heads"),
-        *("gated_forward", "gated_backward", "cross_entropy_forward", "cross_entropy_backward"),
-    ],
-    "training_attention": ["attention_forward", "attention_backward"],
-}
 # The best variant, with its extension for dot products of bytes
 _DOT_VARIANTS = {"x86_64": ("avx512-vnni",), "aarch64": ("neon-dot",)}.get(platform.machine(), ())
-# The ops of ds_cpu._kernels.quantized, with their formats and variants
-_QUANTIZED_KERNELS = {
+OPS = (
+    *("adam", "bare_adam", "lean_adamw", "packbits", "unpackbits", "compress_signs"),
+    *("average_signs", "linear", "layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm"),
+    *("rms_norm_backward", "gated_activation", "gated_backward", "rotate_heads"),
+    *("cross_entropy_forward", "cross_entropy_backward", "rotate_and_store", "paged_attention"),
+    *("attention_forward", "attention_backward", "top_k_routing", "gated_experts"),
+)
+_QUANTIZED_OPS = {  # with their formats and variants
     "quantize": (("int8", "int4"), VARIANTS),
     "embedding": (("int8",), VARIANTS),
     "linear": (("int8", "int4"), VARIANTS + _DOT_VARIANTS),
@@ -57,12 +46,7 @@ def ds_devices() -> list[DeviceOffer]:
 
 @hookimpl
 def ds_ops() -> list[KernelOffer]:
-    plain = [(module, op, None, VARIANTS) for module, ops in _KERNELS.items() for op in ops]
-    quantized = [
-        ("quantized", op, format, variants)
-        for op, (formats, variants) in _QUANTIZED_KERNELS.items()
-        for format in formats
-    ]
+    plain = dict.fromkeys(OPS, ((None,), VARIANTS))
     return [
         KernelOffer(
             op=op,
@@ -72,9 +56,10 @@ def ds_ops() -> list[KernelOffer]:
             priority=40 + rank,
             probe=partial(_call, "_library", "probe_variant", variant),
             accepts=Request.only_common_floats,
-            load=partial(_call, "_native", "load", module, op, variant),
+            load=partial(_call, "_kernels.binding", "load", op, format, variant),
         )
-        for module, op, format, variants in (*plain, *quantized)
+        for op, (formats, variants) in (*plain.items(), *_QUANTIZED_OPS.items())
+        for format in formats
         for rank, variant in enumerate(variants)
     ]
 

@@ -1,24 +1,16 @@
 """Launches the kernels that write to the cache and attend over it.
 
-Nothing here depends on the value of `past`, so a captured graph serves later tokens too.
+Nothing here depends on the values in a tensor, so a captured graph serves later steps too.
 """
 
 from __future__ import annotations
 
 import torch
-import triton
-from torch import Tensor
+from triton import cdiv
 
 from ds_cuda._kernels import cache
-from ds_cuda._kernels.grouped_attention import attend_tiles, merge_splits
-from ds_cuda._launch import (
-    DTYPE_CODES,
-    on_device,
-    power_of_two,
-    stored,
-    stored_or_none,
-    uses_matrix_units,
-)
+from ds_cuda._kernels.paged_attention import attend_tiles, merge_splits
+from ds_cuda._launch import Given, by_name, launch, power_of_two, uses_matrix_units
 
 MERGE_TILE = {"SPLITS": 64, "COLUMNS": 64}
 _ROTATION_BLOCK = 1024  # elements of a token's query that one program takes
@@ -43,78 +35,28 @@ def attention_tile(rows: int, head_dim: int, matrix_units: bool) -> dict[str, in
     return {**tile, "COLUMNS": columns}
 
 
-def rotate_and_cache(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    past: Tensor,
-    dropped: int,
-    rotary_dim: int,
-    rotation: Tensor | None,
-    query_bias: Tensor | None,
-    key_bias: Tensor | None,
-    value_bias: Tensor | None,
-    query_weight: Tensor | None,
-    key_weight: Tensor | None,
-    eps: float,
-    offset: float,
-    parts: int,
-    out: Tensor,
-) -> None:
-    (batch, tokens, heads, head_dim), (_, kv_heads, capacity, _) = out.shape, keys.shape
-    tile = rotation_tile(head_dim)
-    with on_device(out.device):
-        cache.rotate_and_cache[batch * tokens, triton.cdiv(max(heads, kv_heads), tile["HEADS"])](
-            *map(stored_or_none, (query, key, value, keys, values, past, rotation)),
-            *map(stored_or_none, (query_bias, key_bias, value_bias, query_weight, key_weight, out)),
-            *(tokens, heads, kv_heads, head_dim, rotary_dim, capacity, dropped, eps, offset),
-            DTYPE=DTYPE_CODES[out.dtype],
-            PARTS=parts,
-            **tile,
-        )
+@by_name("rotate_and_store")
+def rotate_and_store(a: Given) -> None:
+    tile = rotation_tile(a.head_dim)
+    grid = a.tokens, cdiv(max(a.heads, a.kv_heads), tile["HEADS"])
+    launch(cache.rotate_and_store, grid, a, **tile)
 
 
-def grouped_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    positions: Tensor,
-    past: Tensor,
-    scale: float,
-    dropped: int,
-    window: int,
-    slopes: Tensor | None,
-    out: Tensor,
-) -> None:
-    (batch, tokens, heads, head_dim), (_, kv_heads, capacity, _) = out.shape, keys.shape
-    group, rows, window = (
-        heads // kv_heads,
-        batch * tokens * heads,
-        min(window or capacity, capacity),
-    )
-    tile = attention_tile(tokens * group, head_dim, uses_matrix_units(out))
-    programs = batch * kv_heads * triton.cdiv(tokens * group, tile["ROWS"])
-    splits = _splits(programs, window)
-    partials = tops = totals = None
-    if splits > 1:
-        partials = out.new_empty((rows, splits, head_dim), dtype=torch.float32)
-        tops, totals = partials.new_empty((rows, splits)), partials.new_empty((rows, splits))
-    with on_device(out.device):
-        attend_tiles[programs, splits, triton.cdiv(head_dim, tile["COLUMNS"])](
-            *map(stored_or_none, (query, keys, values, positions, past, slopes, out)),
-            *(partials, tops, totals, tokens, kv_heads, group, head_dim),
-            *(capacity, positions.shape[1], dropped, window, scale),
-            DTYPE=DTYPE_CODES[out.dtype],
-            **tile,
-        )
-        if splits > 1:
-            merge_splits[rows, triton.cdiv(head_dim, MERGE_TILE["COLUMNS"])](
-                *(partials, tops, totals, stored(out), splits, head_dim),
-                DTYPE=DTYPE_CODES[out.dtype],
-                **MERGE_TILE,
-            )
+@by_name("paged_attention")
+def paged_attention(a: Given) -> None:
+    capacity, a.group = a.table_width * a.block_size, a.heads // a.kv_heads
+    a.window = min(a.window or capacity, capacity)
+    each = cdiv(a.tokens, a.sequences) * a.group
+    tile = attention_tile(each, a.head_dim, uses_matrix_units(a.out))
+    programs = (a.tokens * a.group // tile["ROWS"] + a.sequences) * a.kv_heads
+    rows, a.splits = a.tokens * a.heads, _splits(programs, a.window)
+    a.partials = a.tops = a.totals = None
+    if a.splits > 1:
+        a.partials = a.out.new_empty((rows, a.splits, a.head_dim), dtype=torch.float32)
+        a.tops, a.totals = (a.partials.new_empty((rows, a.splits)) for _ in range(2))
+    launch(attend_tiles, (programs, a.splits, cdiv(a.head_dim, tile["COLUMNS"])), a, **tile)
+    if a.splits > 1:
+        launch(merge_splits, (rows, cdiv(a.head_dim, MERGE_TILE["COLUMNS"])), a, **MERGE_TILE)
 
 
 def _splits(programs: int, most_keys: int) -> int:

@@ -5,22 +5,16 @@ Nothing here depends on the values in `chosen`, so a captured graph serves later
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
-import triton
 from torch import Tensor
+from triton import cdiv
 
-from ds_cuda._inference import BLOCK, norm_shape
 from ds_cuda._kernels import routing
 from ds_cuda._kernels.experts import add_shares, multiply_tiles, multiply_vectors
-from ds_cuda._launch import DTYPE_CODES, on_device, stored, uses_matrix_units
+from ds_cuda._launch import BLOCK, Given, by_name, launch, uses_matrix_units, whole_rows
 
 VECTOR_TILE = {"COLUMNS": 8, "DEPTH": 512}
 FEW_ROWS = 4  # so few tokens seldom share an expert, and sorting them would save little reading
-
-# From the input, the weights and the activation, to one row for each pair of token and expert.
-_Product = Callable[[Tensor, Tensor, str | None], Tensor]
 
 
 def product_tile(matrix_units: bool) -> dict[str, int]:
@@ -30,94 +24,44 @@ def product_tile(matrix_units: bool) -> dict[str, int]:
     return {"ROWS": 32, "COLUMNS": 64, "DEPTH": 16, "BAND": 8, "num_stages": 2}
 
 
-def top_k_routing(
-    logits: Tensor, top_k: int, renormalize: bool, chosen: Tensor, shares: Tensor
-) -> None:
-    rows, experts = logits.shape
-    block, warps = norm_shape(experts)
-    with on_device(logits.device):
-        routing.top_k_routing[(rows,)](
-            *(stored(logits), chosen, shares, experts, top_k),
-            DTYPE=DTYPE_CODES[logits.dtype],
-            RENORMALIZE=renormalize,
-            BLOCK=block,
-            num_warps=warps,
-        )
+@by_name("top_k_routing")
+def top_k_routing(a: Given) -> None:
+    launch(routing.top_k_routing, (a.rows,), a, **whole_rows(a.experts))
 
 
-def gated_experts(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    chosen: Tensor,
-    shares: Tensor,
-    activation: str,
-    out: Tensor,
-) -> None:
-    with on_device(x.device):
-        if len(x) <= FEW_ROWS:
-            multiply = _by_vectors(chosen)
-        else:
-            multiply = _by_tiles(chosen, len(down), product_tile(uses_matrix_units(x)))
-        results = multiply(multiply(x, gate_up, activation), down, None)
-        add_up(results, chosen, shares, len(down), out)
+@by_name("gated_experts")
+def gated_experts(a: Given) -> None:
+    tile = product_tile(uses_matrix_units(a.x))
+    sort_pairs(a, tile["ROWS"])
+    activated = _product(a, a.x, a.gate_up, a.activation, tile)
+    add_up(a, _product(a, activated, a.down, None, tile))
 
 
-def add_up(results: Tensor, chosen: Tensor, shares: Tensor, experts: int, out: Tensor) -> None:
-    (rows, top_k), hidden_size = chosen.shape, out.shape[1]
-    add_shares[rows, triton.cdiv(hidden_size, BLOCK)](
-        *(stored(results), chosen, shares, stored(out), experts, top_k, hidden_size),
-        DTYPE=DTYPE_CODES[out.dtype],
-        BLOCK=BLOCK,
-    )
+def sort_pairs(a: Given, rows: int) -> None:
+    """Sets `order` to tiles of up to `rows` pairs of token and expert, and each tile's `owners`."""
+    a.pairs, a.order, a.owners = a.chosen.numel(), None, None
+    if a.rows > FEW_ROWS:
+        a.tiles = a.pairs // rows + a.experts
+        a.order = a.chosen.new_empty((a.tiles, rows), dtype=torch.int32)
+        a.owners = a.order.new_empty(a.tiles)
+        launch(routing.sort_pairs, (a.experts,), a, ROWS=rows, BLOCK=BLOCK)
 
 
-def sorted_pairs(chosen: Tensor, experts: int, rows: int) -> tuple[Tensor, Tensor]:
-    """Tiles of up to `rows` pairs, and the expert of each tile."""
-    order = chosen.new_empty((chosen.numel() // rows + experts, rows), dtype=torch.int32)
-    owners = order.new_empty(len(order))
-    routing.sort_pairs[(experts,)](
-        chosen, order, owners, chosen.numel(), experts, ROWS=rows, BLOCK=BLOCK
-    )
-    return order, owners
+def add_up(a: Given, results: Tensor) -> None:
+    launch(add_shares, (a.rows, cdiv(a.hidden_size, BLOCK)), a, results=results, BLOCK=BLOCK)
 
 
-def _by_vectors(chosen: Tensor) -> _Product:
-    pairs = chosen.numel()
-
-    def multiply(x: Tensor, weights: Tensor, activation: str | None) -> Tensor:
-        out = _empty_product(pairs, weights, activation)
-        multiply_vectors[(pairs * triton.cdiv(out.shape[1], VECTOR_TILE["COLUMNS"]),)](
-            *(stored(x), stored(weights), chosen, stored(out)),
-            *(len(weights), pairs // len(x), x.shape[1], out.shape[1]),
-            DTYPE=DTYPE_CODES[x.dtype],
-            ACTIVATION=activation,
-            **VECTOR_TILE,
-        )
-        return out
-
-    return multiply
-
-
-def _by_tiles(chosen: Tensor, experts: int, tile: dict[str, int]) -> _Product:
-    """Sorts the pairs once, for both products."""
-    order, owners = sorted_pairs(chosen, experts, tile["ROWS"])
-    pairs, tiles = chosen.numel(), len(owners)
-
-    def multiply(x: Tensor, weights: Tensor, activation: str | None) -> Tensor:
-        out = _empty_product(pairs, weights, activation)
-        bands, blocks = triton.cdiv(tiles, tile["BAND"]), triton.cdiv(out.shape[1], tile["COLUMNS"])
-        multiply_tiles[(bands * tile["BAND"] * blocks,)](
-            *(stored(x), stored(weights), order, owners, stored(out)),
-            *(tiles, pairs // len(x), x.shape[1], out.shape[1]),
-            DTYPE=DTYPE_CODES[x.dtype],
-            ACTIVATION=activation,
-            **tile,
-        )
-        return out
-
-    return multiply
-
-
-def _empty_product(pairs: int, weights: Tensor, activation: str | None) -> Tensor:
-    return weights.new_empty((pairs, weights.shape[1] // (2 if activation else 1)))
+def _product(
+    a: Given, x: Tensor, weights: Tensor, activation: str | None, tile: dict[str, int]
+) -> Tensor:
+    """With one row for each pair."""
+    outputs = weights.shape[1] // (2 if activation else 1)
+    out = x.new_empty((a.pairs, outputs))
+    given = {"x": x, "weights": weights, "out": out, "ACTIVATION": activation}
+    sizes = {"fan_out": a.pairs // len(x), "in_features": x.shape[1], "out_features": outputs}
+    if a.order is None:
+        kernel, tile, programs = multiply_vectors, VECTOR_TILE, a.pairs
+    else:
+        kernel, programs = multiply_tiles, cdiv(a.tiles, tile["BAND"]) * tile["BAND"]
+    launch(kernel, (programs * cdiv(outputs, tile["COLUMNS"]),), a, **given, **sizes, **tile)
+    return out

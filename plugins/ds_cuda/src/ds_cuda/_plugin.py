@@ -8,26 +8,17 @@ from importlib.util import find_spec
 
 from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
 
-_INFERENCE_OPS = (
-    *("layer_norm", "add_layer_norm", "bias_gelu", "bias_residual"),
-    *("split_qkv", "masked_softmax", "attend"),
-)
-_TRAINING_OPS = (
-    *("rms_norm_forward", "rms_norm_backward", "rotate_heads", "gated_forward", "gated_backward"),
-    *("cross_entropy_forward", "cross_entropy_backward"),
+_ROWWISE_OPS = (
+    *("layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm", "rms_norm_backward"),
+    *("gated_activation", "gated_backward", "rotate_heads", "packbits", "unpackbits"),
+    *("cross_entropy_forward", "cross_entropy_backward", "bare_adam"),
 )
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
     "lean_adamw": "ds_cuda._adam:TritonLeanAdamW",
-    "bare_adam": "ds_cuda._bare_adam:bare_adam",
-    "packbits": "ds_cuda._bits:packbits",
-    "unpackbits": "ds_cuda._bits:unpackbits",
-    **{op: f"ds_cuda._inference:{op}" for op in _INFERENCE_OPS},
-    **{op: f"ds_cuda._training:{op}" for op in _TRAINING_OPS},
-    "add_rms_norm": "ds_cuda._rowwise:add_rms_norm",
-    "gated_activation": "ds_cuda._rowwise:gated_activation",
-    "rotate_and_cache": "ds_cuda._attention:rotate_and_cache",
-    "grouped_attention": "ds_cuda._attention:grouped_attention",
+    **{op: f"ds_cuda._rowwise:{op}" for op in _ROWWISE_OPS},
+    "rotate_and_store": "ds_cuda._attention:rotate_and_store",
+    "paged_attention": "ds_cuda._attention:paged_attention",
     "top_k_routing": "ds_cuda._experts:top_k_routing",
     "gated_experts": "ds_cuda._experts:gated_experts",
 }

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import torch
-import triton
 from torch import Tensor
+from triton import cdiv
 
-from ds_cuda._experts import FEW_ROWS, add_up, sorted_pairs
+from ds_cuda._experts import FEW_ROWS, add_up, sort_pairs
 from ds_cuda._kernels.quantized import multiply_blocks, multiply_panels, rotate_groups
-from ds_cuda._launch import DTYPE_CODES, on_device, stored, uses_matrix_units
+from ds_cuda._launch import Given, by_name, launch, uses_matrix_units
 
 GROUPS = 16  # that a program rotates, or multiplies with a panel, at a time
 
@@ -17,69 +17,44 @@ def block_tile(matrix_units: bool) -> dict[str, int]:
     return {"ROWS": 64, "COLUMNS": 64} if matrix_units else {"ROWS": 16, "COLUMNS": 32}
 
 
-def linear(x: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    with on_device(x.device):
-        _multiply(_rotated(x, None), codes, scales, out)
+@by_name("linear[int8]")
+def linear(a: Given) -> None:
+    a.chosen = a.order = a.owners = None
+    _multiply(a, a.x, None, a.codes, a.scales, a.out)
 
 
-def gated_experts(
-    x: Tensor,
-    gate_up_codes: Tensor,
-    gate_up_scales: Tensor,
-    down_codes: Tensor,
-    down_scales: Tensor,
-    inner_size: int,
-    chosen: Tensor,
-    shares: Tensor,
-    activation: str,
-    out: Tensor,
-) -> None:
-    pairs, experts = chosen.numel(), len(down_codes)
-    with on_device(x.device):
-        rotated, tiles = _rotated(x, None), None
-        if len(x) > FEW_ROWS:
-            tiles = sorted_pairs(chosen, experts, block_tile(uses_matrix_units(rotated[0]))["ROWS"])
-        gate_up, results = x.new_empty(pairs, 2 * inner_size), x.new_empty(pairs, x.shape[1])
-        _multiply(rotated, gate_up_codes, gate_up_scales, gate_up, chosen, tiles)
-        _multiply(_rotated(gate_up, activation), down_codes, down_scales, results, chosen, tiles)
-        add_up(results, chosen, shares, experts, out)
+@by_name("gated_experts[int8]")
+def gated_experts(a: Given) -> None:
+    sort_pairs(a, _tile(a)["ROWS"])
+    gate_up, results = (a.x.new_empty(a.pairs, n) for n in (2 * a.inner_size, a.hidden_size))
+    _multiply(a, a.x, None, a.gate_up_codes, a.gate_up_scales, gate_up)
+    _multiply(a, gate_up, a.activation, a.down_codes, a.down_scales, results)
+    add_up(a, results)
 
 
-def _rotated(x: Tensor, activation: str | None) -> tuple[Tensor, Tensor]:
-    """Each group in fp16, and what it has been divided by."""
-    inputs = x.shape[1] // (2 if activation else 1)
-    factors = x.new_empty((len(x), triton.cdiv(inputs, 32)), dtype=torch.float32)
-    rotated = x.new_empty((*factors.shape, 32), dtype=torch.float16)
-    rotate_groups[(triton.cdiv(factors.numel(), GROUPS),)](
-        *(stored(x), rotated, factors, factors.numel(), inputs),
-        DTYPE=DTYPE_CODES[x.dtype],
-        ACTIVATION=activation,
-        GROUPS=GROUPS,
-    )
-    return rotated, factors
+def _tile(a: Given) -> dict[str, int]:
+    return block_tile(uses_matrix_units(a.x.new_empty(0, dtype=torch.float16)))
 
 
 def _multiply(
-    x: tuple[Tensor, Tensor],
-    codes: Tensor,
-    scales: Tensor,
-    out: Tensor,
-    chosen: Tensor | None = None,
-    tiles: tuple[Tensor, Tensor] | None = None,
+    a: Given, x: Tensor, activation: str | None, codes: Tensor, scales: Tensor, out: Tensor
 ) -> None:
     """For experts, `out` has a row for each element of `chosen`."""
-    (pairs, outputs), (rows, groups) = out.shape, x[1].shape
-    sizes = pairs // rows, groups, outputs
-    kinds = {"DTYPE": DTYPE_CODES[out.dtype], "BITS": codes.shape[-3]}
-    if tiles is None and (chosen is not None or rows <= FEW_ROWS):
-        multiply_panels[(pairs * scales.shape[-3],)](
-            *(*x, codes.view(torch.int32), scales, chosen, stored(out), len(codes), *sizes),
-            **kinds,
-            GROUPS=GROUPS,
-        )
-        return
-    tile = block_tile(uses_matrix_units(x[0]))
-    count = triton.cdiv(pairs, tile["ROWS"]) if tiles is None else len(tiles[1])
-    multiply_blocks[count, triton.cdiv(outputs, tile["COLUMNS"])](
-        *(*x, codes, scales, *(tiles or (None, None)), stored(out), pairs, *sizes), **kinds, **tile
-    )
+    a.pairs, a.out_features = out.shape
+    a.in_features, a.fan_out = x.shape[1] // (2 if activation else 1), a.pairs // len(x)
+    # Each group in fp16, and what it has been divided by
+    a.groups = cdiv(a.in_features, 32)
+    a.factors = x.new_empty((len(x), a.groups), dtype=torch.float32)
+    a.rotated = x.new_empty((len(x), a.groups, 32), dtype=torch.float16)
+    a.total_groups = a.factors.numel()
+    grid: tuple[int, ...] = (cdiv(a.total_groups, GROUPS),)
+    launch(rotate_groups, grid, a, x=x, ACTIVATION=activation, GROUPS=GROUPS)
+    given = {"scales": scales, "out": out, "BITS": codes.shape[-3], "experts": len(codes)}
+    if a.rows <= FEW_ROWS:
+        grid, words = (a.pairs * scales.shape[-3],), codes.view(torch.int32)
+        launch(multiply_panels, grid, a, **given, words=words, GROUPS=GROUPS)
+    else:
+        tile = _tile(a)
+        tiles = cdiv(a.pairs, tile["ROWS"]) if a.order is None else a.tiles
+        grid = tiles, cdiv(a.out_features, tile["COLUMNS"])
+        launch(multiply_blocks, grid, a, **given, codes=codes, **tile)

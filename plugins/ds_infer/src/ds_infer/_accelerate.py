@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +10,14 @@ from torch import nn
 
 import ds_accel
 from ds_accel.methods import guard_copies
-from ds_accel.tensors import move_in_place
-from ds_infer import _internals, _parallel, _positions, _quantizing, _reading, _state_dicts
-from ds_infer._families import family_of
-from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead
-from ds_infer._quantized import QuantizedLinear
+from ds_accel.tensors import FLOATS, move_in_place
+from ds_infer import _internals, _parallel, _positions, _state_dicts, _stock
+from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead, TextOnly
 from ds_infer._share import Share
-from ds_infer._stock import DTYPES, check_parameters, has_optional_forward
+from ds_models import families
+from ds_models.formats import quantizing, state_dicts
+from ds_models.formats.modules import QuantizedLinear, QuantizedModule
+from ds_models.stock import has_optional_forward
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,22 +39,7 @@ def accelerate(
     With `quantize`, which is "int8" or "int4", its matrices are replaced by ones of that size.
     Whatever is not supported raises, and leaves the model as it was.
     """
-    accelerate_in_place(model, tensor_parallel, dtype, group, capture_graph, quantize)
-    return model
-
-
-def accelerate_in_place(
-    model: Any,
-    tensor_parallel: bool,
-    dtype: torch.dtype | None = None,
-    group: dist.ProcessGroup | None = None,
-    capture_graph: bool = False,
-    quantize: str | None = None,
-    load: Callable[[nn.Module], None] | None = None,
-) -> None:
-    """`load` gives a module its weights, just before they are sharded and quantized."""
-    family = family_of(model)
-    base: Any = model.base_model
+    base, family = _stock.decoder_of(model)
     for name, flag in {"tensor_parallel": tensor_parallel, "capture_graph": capture_graph}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
@@ -62,62 +47,99 @@ def accelerate_in_place(
         raise ValueError(f"dtype must be a torch dtype such as torch.bfloat16, not {dtype!r}")
     if group is not None and not tensor_parallel:
         raise ValueError("group= is for tensor_parallel=True")
-    if "forward" in vars(base):
-        again = isinstance(base.forward, FusedForward)
-        raise ValueError(
-            f"the model {'is already accelerated' if again else 'has a replaced forward'}"
-        )
+    share = Share.whole(base.config)
+    check(model, share, dtype)
     accelerator = ds_accel.get_accelerator()
-    accelerator.check_model(model)
-    _reading.check(base, family)
-    check_parameters(model)
-    _internals.tables(base, _internals.MEMBER_TABLES)
-    dtype = dtype or base.dtype
-    if dtype not in DTYPES or dtype not in accelerator.supported_dtypes():
-        raise ValueError(
-            f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
-        )
+    check_capture(capture_graph, tensor_parallel)
+    if quantize is not None:
+        quantizing.check_format(quantize)
+        quantizing.check_model(model)
+        quantizing.check_weights(model, model)
+    layers = getattr(base, family.layers)
+    if tensor_parallel:
+        _internals.check_generate(model)
+        facts = [f"{dtype or base.dtype} with quantize={quantize}", *_parallel.fingerprint(model)]
+        share = _parallel.plan(base.config, family, facts, group)
+    if share.size > 1 and any(isinstance(module, QuantizedModule) for module in model.modules()):
+        raise ValueError("a quantized model cannot be sharded; give quantize= to accelerate()")
+    if share.size > 1 and len(list(layers.parameters())) < len(layers.state_dict()):
+        raise ValueError("the model's blocks share parameters, so they cannot be sharded")
+
+    def shard(part: nn.Module) -> None:
+        if share.size > 1 and part in layers:
+            _parallel.shard(part, base.config, family, share)
+
+    for module in filter(has_optional_forward, model.modules()):
+        del vars(module)["forward"]
+    if quantize is not None:
+        quantizing.quantize(model, quantize, accelerator.device(), shard)
+    else:
+        for layer in layers:
+            shard(layer)
+    _install(model, share, dtype, capture_graph)
+    return model
+
+
+def check_capture(capture_graph: bool, tensor_parallel: bool) -> None:
+    accelerator = ds_accel.get_accelerator()
     if capture_graph and not accelerator.supports_graphs():
         raise ValueError(
             f"capture_graph needs a device with graphs, and {accelerator.name} has none"
         )
     if capture_graph and tensor_parallel:
         raise ValueError("capture_graph is not supported with tensor_parallel")
-    if quantize is not None:
-        _quantizing.check(model, quantize)
-    if quantize is not None and load is None:
-        _quantizing.check_weights(model.named_parameters())
-    share = Share.whole(base.config)
-    if tensor_parallel:
-        _internals.check_generate(model)
-        share = _parallel.plan(model, family, f"{dtype} with quantize={quantize}", group)
 
-    for module in filter(has_optional_forward, model.modules()):
-        del vars(module)["forward"]
-    load, device = load or (lambda module: None), accelerator.device()
-    if quantize is not None:
-        _quantizing.quantize_embedding_and_head(model, device, load)
-    for layer in getattr(base, family.layers):
-        load(layer)
-        if share.size > 1:
-            _parallel.shard(layer, base.config, family, share)
-        if quantize is not None:
-            _quantizing.quantize_layer(layer, base.config, family, share, quantize, device)
-    load(model)
-    if quantize is not None:
-        _quantizing.finish(model)
+
+def place(model: Any, dtype: torch.dtype | None) -> None:
+    """On the selected device, in evaluation mode."""
+    device, found = ds_accel.get_accelerator().device(), families.decoder_of(model)
+    for param in model.parameters():  # on an outside vendor's device, `to` would untie them
+        if param.device != device:
+            is_cast = param.is_floating_point()
+            move_in_place(param, device, dtype if dtype and is_cast else param.dtype)
+    if found:
+        _positions.restore_frequencies(found[0])
+    model.to(device, dtype).eval()
+
+
+def check(model: Any, share: Share, dtype: torch.dtype | None = None) -> None:
+    """Raises TypeError or ValueError for a model that the kernels could not serve."""
+    base, family = _stock.decoder_of(model)
+    for module in (base, model.base_model):
+        if "forward" in vars(module) and not has_optional_forward(module):
+            again = isinstance(base.forward, FusedForward)
+            raise ValueError(
+                f"the model {'is already accelerated' if again else 'has a replaced forward'}"
+            )
+    accelerator = ds_accel.get_accelerator()
+    accelerator.check_model(model)
+    FusedForward.check(base, family, share)
+    _stock.check_parameters(model)
+    _internals.member_tables(base)
+    if (dtype := dtype or base.dtype) not in FLOATS or dtype not in accelerator.supported_dtypes():
+        raise ValueError(
+            f"dtype {dtype!r} is not a float32, bfloat16 or float16 of {accelerator.name}"
+        )
+
+
+def _install(
+    model: Any, share: Share, dtype: torch.dtype | None = None, capture_graph: bool = False
+) -> None:
+    """The model's layers hold this rank's share already."""
+    base, _ = _stock.decoder_of(model)
+    if not isinstance(model.get_input_embeddings(), QuantizedModule):  # which has these hooks
+        state_dicts.guard(model)
     if share.size > 1:
+        _state_dicts.guard(model, share)
         vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = _parallel.refuse_saving
         if hasattr(model, "generate"):
             vars(model)[_internals.STOPPING_CRITERIA] = _parallel.CriteriaInStep(model, share)
-    _state_dicts.guard(model, share)
-    _positions.restore_frequencies(base)
     vars(base)["forward"] = FusedForward(base, share, capture_graph)
     vars(base)[_internals.APPLY] = ForgetsWeights(base)
-    for param in model.parameters():  # on an outside vendor's device, `to` would untie them
-        if param.device != device:
-            move_in_place(param, device, dtype if param.is_floating_point() else param.dtype)
-    model.to(device, dtype).eval()
+    if (wrapper := model.base_model) is not base:
+        vars(wrapper)["forward"] = TextOnly(wrapper)
+        guard_copies(wrapper)
+    place(model, dtype or base.dtype)
     base.forward.prepare()
     for module in (model, base):
         vars(module)["train"] = EvalOnly(module)

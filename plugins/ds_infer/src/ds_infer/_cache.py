@@ -103,8 +103,6 @@ class PreallocatedWindowLayer(DynamicSlidingWindowLayer, PreallocatedCacheLayer)
         self.cumulative_length += tokens
 
 
-RoomyLayer = PreallocatedCacheLayer  # its name in caches that release 0.1.0 pickled
-
 _PREALLOCATED: dict[type, type[PreallocatedCacheLayer]] = {
     **dict.fromkeys((DynamicLayer, PreallocatedCacheLayer), PreallocatedCacheLayer),
     **dict.fromkeys((DynamicSlidingWindowLayer, PreallocatedWindowLayer), PreallocatedWindowLayer),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ds_infer._ops.formats import PANEL_ROWS
+from ds_models.formats.modules import Quantized
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,6 @@ class Norm:
     bias: Tensor | None
     eps: float
     offset: float
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """A matrix, or one for each expert, as the ops of its format take it."""
-
-    format: str
-    codes: Tensor
-    scales: Tensor
-    outputs: int
-    inputs: int
-
-    def __getitem__(self, rows: slice) -> Quantized:
-        """The first of the rows must start a panel."""
-        panels = slice(rows.start // PANEL_ROWS, -(-rows.stop // PANEL_ROWS))
-        stored = self.codes[panels], self.scales[panels]
-        return Quantized(self.format, *stored, rows.stop - rows.start, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -50,8 +33,9 @@ class Linear:
 @dataclass(frozen=True)
 class Attention:
     qkv_projs: list[Linear]  # all three, or one whose output has all three for each head in turn
-    q_norm: Norm | None
-    k_norm: Norm | None
+    head_norms: tuple[Norm, Norm] | None  # of each query and of each key
+    # Norms over all the heads at once. Every rank then has the whole of those two projections.
+    projection_norms: tuple[Norm, Norm] | None
     scale: float
     window: int  # or 0, to see every earlier token
     rotary_kind: int | None  # an index into the decoder's `rotary_kinds`
@@ -78,10 +62,10 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Block:
-    attention_norm: Norm
+    attention_norm: Norm | None
     attention: Attention
     attention_output_norm: Norm | None
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: Mlp | Mixture
     mlp_output_norm: Norm | None
     residual_is_normed: bool  # each half adds to its norm's output, not to its input
@@ -92,9 +76,13 @@ class Decoder:
     embedding_norm: Norm | None
     blocks: list[Block]
     final_norm: Norm
+    embedding_multiplier: float
+    # The residual is held divided by this, so that a block's output is added to it as it is.
+    residual_multiplier: float
     hidden_size: int
     heads: int
     kv_heads: int
+    first_heads: tuple[int, int]  # this rank's first query head and first key head
     head_dim: int
     rotary_kinds: list[tuple[str, ...]]  # what the rotary module takes after the positions
     alibi_slopes: Tensor | None

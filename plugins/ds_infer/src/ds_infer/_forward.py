@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.modeling_outputs import (
-    BaseModelOutputWithPast,
-    BaseModelOutputWithPastAndCrossAttentions,
-    MoeModelOutputWithPast,
-)
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ds_accel import DsAccelError, ops
 from ds_accel.methods import Method
-from ds_infer import _cache, _inputs, _internals, _positions, _reading
-from ds_infer._decoder import Linear, Quantized
-from ds_infer._families import Family, family_of
-from ds_infer._ops.formats import PANEL_ROWS
-from ds_infer._quantized import QuantizedLinear, product
+from ds_infer import _cache, _inputs, _internals, _positions, _reading, _stock
+from ds_infer._decoder import Linear
 from ds_infer._runner import Runner
 from ds_infer._share import Share
+from ds_models import Family, stock
+from ds_models.formats.modules import Quantized, QuantizedLinear, product
+from ds_models.no_backward import without_backward
+from ds_models.trial import require_own_result
 
 _NO_TRAINING = "an accelerated model is for inference only; train the model before accelerate()"
 _FEW_ROWS = 32
@@ -40,6 +36,12 @@ class FusedForward(Method):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_ready": None}  # a copy of the model has other tensors
 
+    @staticmethod
+    def check(base: Any, family: Family, share: Share) -> None:
+        """Raises for a model whose results the kernels would not give, and changes nothing."""
+        _reading.check(base, family, share)
+        require_own_result(type(base), base.config, family, _OnTrial.install)
+
     def forget_weights(self) -> None:
         self._ready = None
 
@@ -48,7 +50,8 @@ class FusedForward(Method):
         base, ready = self.module, self._ready
         if ready is None or ready[1] is not base.config or not ready[2].is_current():
             self._ready = ready = None
-            family = family_of(base)
+            _, family = _stock.decoder_of(base)
+            self.check(base, family, self.share)
             with torch.inference_mode(False):
                 runner = Runner(
                     *_reading.read(base, family, self.share), self.share, self._captures
@@ -58,7 +61,7 @@ class FusedForward(Method):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # raw pointers cannot be traced
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._forward(**_inputs.by_name(self.module, arguments, options))
+        return self._forward(**stock.by_name(self.module, arguments, options))
 
     def _forward(
         self,
@@ -98,15 +101,19 @@ class FusedForward(Method):
                 embedded = _positions.add_learned(
                     base, embedded, past, position_ids, token_type_ids
                 )
-            rotations = _positions.rotations(base, runner.decoder, position_ids)
+            rotations = _positions.rotations(
+                getattr(base, "rotary_emb", None), runner.decoder, position_ids
+            )
             self.share.require_same_input(embedded, positions, position_ids.long())
-            states = runner.run(embedded, positions, rotations, cache, keeps_history)
+            scales = family.query_scale(config, position_ids) if family.query_scale else None
+            places = _positions.Positions(positions, rotations, scales)
+            states = runner.run(embedded, places, cache, keeps_history)
 
         if torch.is_grad_enabled():
             sources = chain([inputs_embeds], base.parameters())
             source = next((s for s in sources if s is not None and s.requires_grad), None)
-            states = [_without_backward(state, [source]) for state in states]
-        output = _output_class(family)(
+            states = [without_backward(state, [source]) for state in states]
+        output = stock.output_class(type(base), BaseModelOutputWithPast)(
             last_hidden_state=states[-1],
             cache=cache,
             hidden_states=tuple(states) if keeps_history else None,
@@ -114,10 +121,32 @@ class FusedForward(Method):
         return output if _or_default(return_dict, config.return_dict) else output.to_tuple()
 
 
-def _output_class(family: Family) -> Any:
-    if family.expert_size is not None:
-        return MoeModelOutputWithPast
-    return BaseModelOutputWithPast if family.gated else BaseModelOutputWithPastAndCrossAttentions
+class _OnTrial(FusedForward):
+    @staticmethod
+    def install(base: Any) -> None:
+        vars(base)["forward"] = _OnTrial(base, Share.whole(base.config), captures=False)
+
+    @staticmethod
+    def check(base: Any, family: Family, share: Share) -> None:
+        pass
+
+
+class TextOnly(Method):
+    """Takes the place of a vision model's `forward`, which may build masks for images."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        wrapper = self.module
+        given = stock.by_name(wrapper, arguments, options)
+        image = [given.pop(name, None) for name in ("pixel_values", "image_sizes")]
+        image += (given.pop("mm_encoder_outputs", None) or {}).values()
+        kinds = given.pop("token_type_ids", None)
+        if any(part is not None for part in image) or (kinds is not None and kinds.any()):
+            raise ValueError("an accelerated model takes text alone, and no image")
+        given.pop("labels", None), given.pop("vision_feature_layer", None)
+        wants_dict = _or_default(given.pop("return_dict", None), wrapper.config.return_dict)
+        kind = stock.output_class(type(wrapper), BaseModelOutputWithPast)
+        output = kind(**wrapper.language_model(**given, return_dict=True))
+        return output if wants_dict else output.to_tuple()
 
 
 class FusedHead(Method):
@@ -137,14 +166,13 @@ class FusedHead(Method):
             if share.size == 1 or hidden.shape[:-1].numel() > _FEW_ROWS:
                 logits = _logits(hidden, weight)
             else:  # bound by reading the weight, so each rank reads a part
-                panels = share.part(-(-words // PANEL_ROWS))
-                own = slice(panels.start * PANEL_ROWS, min(panels.stop * PANEL_ROWS, words))
+                own = share.own_words(words)
                 logits = hidden.new_zeros(*hidden.shape[:-1], words)
                 logits[..., own] = _logits(hidden, weight[own])
                 share.join(logits)
             if bias is not None:
                 logits += bias
-        return _without_backward(logits, [hidden, None if is_quantized else weight, bias])
+        return without_backward(logits, [hidden, None if is_quantized else weight, bias])
 
 
 def _logits(hidden: Tensor, weight: Tensor | Quantized) -> Tensor:
@@ -170,25 +198,6 @@ class ForgetsWeights(Method):
         base = getattr(type(self.module), _internals.APPLY)(self.module, *arguments, **options)
         _positions.restore_frequencies(base)
         return base
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, source: Tensor, boxed: list[Tensor]) -> Tensor:
-        return boxed[0]  # boxed, or autograd would take it for an input and make it read-only
-
-    @staticmethod
-    def backward(context: Any, *grads: Tensor) -> None:
-        raise DsAccelError(_NO_TRAINING)
-
-
-def _without_backward(result: Tensor, sources: Iterable[Tensor | None]) -> Tensor:
-    """Where the plain model would give gradients, asking for them raises."""
-    source = next((s for s in sources if s is not None and s.requires_grad), None)
-    if source is None or not torch.is_grad_enabled():
-        return result
-    guarded: Tensor = _NoBackward.apply(source, [result])  # type: ignore[no-untyped-call]
-    return guarded
 
 
 def _or_default(value: Any, default: Any) -> Any:

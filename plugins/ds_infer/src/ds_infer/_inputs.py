@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from typing import Any
 
 import torch
@@ -14,21 +12,6 @@ from ds_infer._decoder import Decoder
 # What generate() and the heads pass along, and which changes nothing here
 _HARMLESS = {"cache_position", "num_items_in_batch"}
 _FIXED = {"output_attentions": False, "output_router_logits": False, "is_causal": True}
-
-
-def by_name(base: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-    """Families take their positional arguments in different orders."""
-    names = _positional_names(base.__class__)
-    named = dict(zip(names, arguments, strict=False))
-    if len(named) < len(arguments) or named.keys() & options.keys():
-        raise TypeError(f"forward takes {', '.join(names)}, once each")
-    return named | options
-
-
-@functools.cache
-def _positional_names(kind: Any) -> list[str]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def refuse_unknown(options: dict[str, Any]) -> None:

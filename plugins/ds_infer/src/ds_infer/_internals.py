@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ds_accel.private_api import missing
 
@@ -12,25 +12,20 @@ from ds_accel.private_api import missing
 APPLY = "_apply"
 STOPPING_CRITERIA = "_get_stopping_criteria"
 
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
-MEMBER_TABLES = ("_modules", "_parameters")
-IMPLEMENTATIONS = {"attention": "_attn_implementation", "experts": "_experts_implementation"}
-_GLOBAL_HOOK_TABLES = ("_global_forward_hooks", "_global_forward_pre_hooks")
+_MEMBER_TABLES = ("_modules", "_parameters")
 
 
-def tables(module: nn.Module, names: tuple[str, ...]) -> list[dict[Any, Any]]:
-    """The module's own dictionaries. Nothing public shows its hooks."""
-    for name in names:
+def member_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The module's own dictionaries, which are the quickest to watch."""
+    for name in _MEMBER_TABLES:
         if name not in vars(module):
             raise missing(f"torch.nn.Module.{name}", "ds_infer.accelerate")
-    return [vars(module)[name] for name in names]
+    return [vars(module)[name] for name in _MEMBER_TABLES]
 
 
-def global_hook_tables() -> list[dict[Any, Any]]:
-    for name in _GLOBAL_HOOK_TABLES:
-        if not hasattr(nn.modules.module, name):
-            raise missing(f"torch.nn.modules.module.{name}", "ds_infer.accelerate")
-    return [getattr(nn.modules.module, name) for name in _GLOBAL_HOOK_TABLES]
+def version(tensor: Tensor) -> int:
+    """It rises with each edit in place. A tensor made in inference mode has none."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def check_generate(model: Any) -> None:

@@ -15,24 +15,22 @@ import ds_accel
 from ds_accel import DsAccelError, distributed
 from ds_accel.methods import Method
 from ds_infer import _internals
-from ds_infer._families import Family, head_shape
-from ds_infer._share import (
-    Share,
-    as_rows,
-    set_rows,
-)  # release 0.1.0 pickled Share under this module
+from ds_infer._share import Share
+from ds_models.family import Family, head_shape
+from ds_models.formats.modules import as_rows, set_rows
 
 
-def plan(model: Any, family: Family, options: str, group: dist.ProcessGroup | None) -> Share:
-    """This rank's share, once all ranks are known to have the same model and options."""
+def plan(
+    config: Any, family: Family, facts: Sequence[str], group: dist.ProcessGroup | None = None
+) -> Share:
+    """This rank's share, once all ranks are known to agree on the model's shape and on `facts`."""
     distributed.ensure_process_group()
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
-    config, blocks = model.base_model.config, getattr(model.base_model, family.layers)
     heads, kv_heads, _ = shape = head_shape(config)
     try:
-        distributed.require_agreement([f"heads {shape}", options, *_fingerprint(model)], group)
+        distributed.require_agreement([f"heads {shape}", *facts], group)
     except ValueError as error:
         advice = "the ranks hold different models; load, or seed, the same one on each"
         raise ValueError(f"{advice} ({error})") from None
@@ -41,12 +39,10 @@ def plan(model: Any, family: Family, options: str, group: dist.ProcessGroup | No
     for inner_size in (sizer(config) for sizer in (family.inner_size, family.expert_size) if sizer):
         if size > inner_size:
             raise ValueError(f"{size} ranks cannot share an MLP of {inner_size}")
-    if size > 1 and len(list(blocks.parameters())) < len(blocks.state_dict()):
-        raise ValueError("the model's blocks share parameters, so they cannot be sharded")
     return Share.of_rank(heads, kv_heads, rank, size, group)
 
 
-def _fingerprint(model: nn.Module) -> list[str]:
+def fingerprint(model: nn.Module) -> list[str]:
     """A few values of each parameter: enough to tell one model from another."""
     corners = {name: p.detach()[(slice(4),) * p.ndim] for name, p in model.named_parameters()}
     return [
@@ -62,7 +58,8 @@ def shard(layer: Any, config: Any, family: Family, share: Share) -> None:
     query, key = _mask(heads, own, head_dim), _mask(kv_heads, own_kv, head_dim)
     qkv = [_mask(heads, own, 3 * head_dim)] if family.interleaved else [query, key, key]
     attention, mlp = getattr(layer, family.attention), layer.mlp
-    _keep_outputs(attention, family.qkv, qkv)
+    first = 2 if family.qk_norms == "all heads" else 0  # such norms need every query and key
+    _keep_outputs(attention, family.qkv[first:], qkv[first:])
     _keep_inputs(getattr(attention, family.o_proj), query)
     if family.expert_size is not None and hasattr(mlp, "experts"):
         inner_size, experts = family.expert_size(config), mlp.experts

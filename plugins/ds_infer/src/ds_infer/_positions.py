@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_infer._decoder import Decoder
+
+
+class Positions(NamedTuple):
+    """Where a pass's tokens stand, in each form that a step may take."""
+
+    of_keys: Tensor  # with the cached tokens
+    rotations: list[tuple[Tensor, Tensor]]
+    query_scales: Tensor | None
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -31,10 +39,10 @@ def add_learned(
     return total
 
 
-def rotations(base: Any, decoder: Decoder, position_ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+def rotations(module: Any, decoder: Decoder, position_ids: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Cosines and sines in float32, from the model's own module, which knows every scaling."""
     like = position_ids.new_empty(0, dtype=torch.float32)
-    found = [base.rotary_emb(like, position_ids, *kind) for kind in decoder.rotary_kinds]
+    found = [module(like, position_ids, *kind) for kind in decoder.rotary_kinds]
     for cos, _ in found:
         if cos.shape[-1] > decoder.head_dim or cos.shape[-1] % 2:
             raise ValueError(

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ds_infer import _stock
-from ds_infer._decoder import Attention, Block, Decoder, Linear, Mixture, Mlp, Norm, Quantized
-from ds_infer._families import Family, head_shape
-from ds_infer._ops.attention import MAX_HEAD_DIM
-from ds_infer._ops.experts import MAX_EXPERTS
+from ds_infer._decoder import Attention, Block, Decoder, Linear, Mixture, Mlp, Norm
 from ds_infer._positions import alibi_slopes
-from ds_infer._quantized import Layout, QuantizedExperts, QuantizedLinear, QuantizedModule
-from ds_infer._share import Share, as_rows, set_rows
+from ds_infer._share import Share
 from ds_infer._watch import Settings, Watch
+from ds_models import stock
+from ds_models.family import Family, head_shape
+from ds_models.formats.modules import (
+    Layout,
+    Quantized,
+    QuantizedExperts,
+    QuantizedLinear,
+    QuantizedModule,
+    as_rows,
+    set_rows,
+)
+from ds_models.ops.cached_attention import MAX_HEAD_DIM
+from ds_models.ops.experts import MAX_EXPERTS
 
 
-def check(base: Any, family: Family) -> None:
-    """Raises for a whole model that `read` would refuse, and changes nothing."""
-    _Reader(base, family, Share.whole(base.config), lays_out=False).decoder()
+def check(base: Any, family: Family, share: Share) -> None:
+    """Raises for a model that `read` would refuse, and changes nothing."""
+    _Reader(base, family, share, lays_out=False).decoder()
 
 
 def read(base: Any, family: Family, share: Share) -> tuple[Decoder, Watch]:
-    """Parameters that do not lie as the kernels need are given new memory, with the same values."""
-    check_first, reader = (_Reader(base, family, share, lays_out) for lays_out in (False, True))
-    check_first.decoder()
+    """After `check`. Parameters that do not lie as the kernels need are given new memory."""
+    reader = _Reader(base, family, share, lays_out=True)
     return reader.decoder(), Watch(base, reader.names, reader.settings)
 
 
@@ -45,25 +55,31 @@ class _Reader:
         }
         self._unread = {module for module in self.names if not any(module.children())}
         self._hidden_size, whole = base.config.hidden_size, head_shape(base.config)
-        self._heads, self._kv_heads = (
-            part.stop - part.start for part in share.own_heads(*whole[:2])
-        )
+        self._own_heads = share.own_heads(*whole[:2])
+        self._heads, self._kv_heads = (part.stop - part.start for part in self._own_heads)
         self._head_dim = whole[2]
         self._rotary_kinds: list[tuple[str, ...]] = []
 
     def decoder(self) -> Decoder:
         base, family = self._base, self._family
         _stock.check_global_hooks()
+        for name in stock.patched_helpers(family.home):
+            raise ValueError(f"{name} has been patched, and fused kernels would skip it")
         for module, name in self.names.items():
-            _stock.check_module(name, module, family, type(base).__module__)
+            _stock.check_module(name, module, family)
         _stock.check_parameters(base)
         if self._head_dim > MAX_HEAD_DIM:
             raise ValueError(f"head_dim may be {MAX_HEAD_DIM} at most, not {self._head_dim}")
         layers, count = self._child(base, family.layers), self._setting("num_hidden_layers")
         if len(layers) != count:
             raise ValueError(f"the model has {len(layers)} layers, not {count}")
+        multipliers = {self._multiplier(layer, family.residual_multiplier) for layer in layers}
+        if len(multipliers) > 1 or not min(multipliers) > 0:
+            raise ValueError(f"{family.residual_multiplier} must be one positive number")
+        self._residual_multiplier = multipliers.pop()
         blocks = list(map(self._block, layers, self._layer_types(count), self._windows(count)))
-        final_norm, slopes = self._norm(base, family.final_norm), None
+        final_norm, slopes = self._residual_norm(base, family.final_norm), None
+        assert final_norm is not None
         embedding_norm = self._optional_norm(base, family.embedding_norm)
         for module in self._unread:
             self._check_idle(module)
@@ -74,9 +90,12 @@ class _Reader:
             embedding_norm,
             blocks,
             final_norm,
+            embedding_multiplier=self._multiplier(base, family.embedding_multiplier),
+            residual_multiplier=self._residual_multiplier,
             hidden_size=self._hidden_size,
             heads=self._heads,
             kv_heads=self._kv_heads,
+            first_heads=(self._own_heads[0].start, self._own_heads[1].start),
             head_dim=self._head_dim,
             rotary_kinds=self._rotary_kinds,
             alibi_slopes=slopes,
@@ -86,6 +105,9 @@ class _Reader:
 
     def _setting(self, name: str) -> Any:
         return self.settings.read(self._config, name)
+
+    def _multiplier(self, module: nn.Module, name: str | None) -> float:
+        return 1.0 if name is None else float(self.settings.read(module, name))
 
     def _layer_types(self, count: int) -> list[str]:
         if self._family.windows != "by layer type":
@@ -112,10 +134,10 @@ class _Reader:
             layer, "apply_residual_connection_post_layernorm"
         )
         return Block(
-            self._norm(layer, family.attention_norm),
+            self._residual_norm(layer, family.attention_norm),
             self._attention(self._child(layer, family.attention), layer_type, window),
             self._optional_norm(layer, family.attention_output_norm),
-            self._norm(layer, family.mlp_norm),
+            self._residual_norm(layer, family.mlp_norm),
             self._mixture(mlp) if is_mixture else self._mlp(mlp),
             self._optional_norm(layer, family.mlp_output_norm),
             residual_is_normed=bool(is_normed),
@@ -127,21 +149,34 @@ class _Reader:
             if hasattr(module, name) and (value := self.settings.read(module, name)) != computed:
                 raise ValueError(f"{self.names[module]}.{name}={value} is not supported")
         sizes = [self._heads * head_dim, *[self._kv_heads * head_dim] * 2]
-        q_norm = k_norm = rotary_kind = None
-        if family.qk_norms:
-            q_norm, k_norm = (self._norm(module, name, head_dim) for name in ("q_norm", "k_norm"))
-            if q_norm.eps != k_norm.eps:
+        o_proj = self._linear(module, family.o_proj, self._hidden_size, sizes[0])
+        head_norms = projection_norms = rotary_kind = None
+        if family.qk_norms == "each head":
+            head_norms = self._qk_norms(module, head_dim, head_dim)
+            if head_norms[0].eps != head_norms[1].eps:
                 raise ValueError(f"{self.names[module]}'s q_norm and k_norm differ in eps")
-        if family.positions.startswith("rotary"):
+        elif family.qk_norms == "all heads":
+            sizes[:2] = (count * head_dim for count in head_shape(self._config)[:2])
+            projection_norms = self._qk_norms(module, *sizes[:2])
+        rotates = family.rotates is None or self.settings.read(module, family.rotates)
+        if family.positions.startswith("rotary") and rotates:
             arguments = () if family.positions == "rotary" else (layer_type,)
             if arguments not in self._rotary_kinds:
                 self._rotary_kinds.append(arguments)
             rotary_kind = self._rotary_kinds.index(arguments)
+        stacks = [sum(sizes)] if family.interleaved else sizes
         return Attention(
-            self._stacked(module, family.qkv, [sum(sizes)] if family.interleaved else sizes),
-            *(q_norm, k_norm, float(self.settings.read(module, family.scale)), window, rotary_kind),
-            self._linear(module, family.o_proj, self._hidden_size, sizes[0]),
+            qkv_projs=self._stacked(module, family.qkv, stacks),
+            head_norms=head_norms,
+            projection_norms=projection_norms,
+            scale=float(self.settings.read(module, family.scale)),
+            window=window,
+            rotary_kind=rotary_kind,
+            o_proj=o_proj,
         )
+
+    def _qk_norms(self, module: nn.Module, query: int, key: int) -> tuple[Norm, Norm]:
+        return self._norm(module, "q_norm", query), self._norm(module, "k_norm", key)
 
     def _mlp(self, module: nn.Module) -> Mlp:
         family = self._family
@@ -172,7 +207,7 @@ class _Reader:
 
     def _activation(self, parent: nn.Module) -> str:
         module = self._child(parent, self._family.activation)
-        activation = _stock.activation_of(module)
+        activation = stock.activation_of(module)
         if activation is None or not _stock.computes(self._family, activation):
             raise self._skipped(module)
         return activation
@@ -192,7 +227,7 @@ class _Reader:
         weights: Sequence[Tensor | Quantized]
         if type(module) is QuantizedLinear:
             weights = self._quantized(module, "weight", Layout(tuple(sizes), inputs))
-        elif type(module) is not self._family.linear or module.weight is None:
+        elif type(module) not in (nn.Linear, Conv1D) or module.weight is None:
             raise self._skipped(module)
         elif (found := tuple(as_rows(module).shape)) != (outputs, inputs):
             raise ValueError(f"{self.names[module]} has shape {found}, not {(outputs, inputs)}")
@@ -215,6 +250,11 @@ class _Reader:
         if (found := module.layouts[name]) != layout:
             raise ValueError(f"{self.names[module]}.{name} has {found}, not {layout}")
         return module.matrices(name)
+
+    def _residual_norm(self, parent: nn.Module, name: str | None) -> Norm | None:
+        """It sees the residual divided by its multiplier, which only `eps` would notice."""
+        norm = self._optional_norm(parent, name)
+        return norm and replace(norm, eps=norm.eps / self._residual_multiplier**2)
 
     def _optional_norm(self, parent: nn.Module, name: str | None) -> Norm | None:
         return None if name is None else self._norm(parent, name)

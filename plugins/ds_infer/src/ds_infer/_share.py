@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_accel import DsAccelError, distributed
+from ds_models.formats.panels import PANEL_ROWS
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Share:
     def part(self, count: int) -> slice:
         return _part(count, self.rank, self.size)
 
+    def own_words(self, words: int) -> slice:
+        """This rank's rows of the head, in whole panels so that a quantized one splits too."""
+        panels = self.part(-(-words // PANEL_ROWS))
+        return slice(panels.start * PANEL_ROWS, min(panels.stop * PANEL_ROWS, words))
+
     def own_count(self, count: int) -> int:
         return len(range(count)[self.part(count)])
 
@@ -73,16 +79,6 @@ class Share:
             raise DsAccelError(
                 "the ranks were given different inputs; all must make the same calls"
             )
-
-
-def as_rows(module: Any) -> Tensor:
-    """A linear layer's weight as `[outputs, inputs]`. GPT-2 stores the transpose."""
-    weight: Tensor = module.weight.data
-    return weight if isinstance(module, nn.Linear) else weight.t()
-
-
-def set_rows(module: Any, rows: Tensor) -> None:
-    module.weight.data = rows if isinstance(module, nn.Linear) else rows.t()
 
 
 def _part(count: int, index: int, parts: int) -> slice:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import sys
 from collections.abc import Iterable
 from itertools import chain, repeat
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ds_infer import _internals
+from ds_models.stock import hook_tables, torch_functions
 
 _dtype = operator.attrgetter("dtype")
 
@@ -41,12 +43,14 @@ class Watch:
     def __init__(self, base: nn.Module, skipped: Iterable[nn.Module], settings: Settings) -> None:
         self._modules, self._settings = list(skipped), settings
         self._attributes = list(map(vars, self._modules))
-        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
-        self._hooks = _internals.global_hook_tables()
-        self._tables = _internals.tables(base, _internals.MEMBER_TABLES)
+        self._classes: list[Any] = list(dict.fromkeys(map(type, [base, *self._modules])))
+        self._home = vars(sys.modules[type(base).__module__])
+        self._functions = [name for name, member in self._home.items() if callable(member)]
+        self._hooks = hook_tables(None, ("forward",))
+        self._tables = _internals.member_tables(base)
         for module in self._modules:
-            self._hooks += _internals.tables(module, _internals.HOOK_TABLES)
-            self._tables += filter(None, _internals.tables(module, _internals.MEMBER_TABLES))
+            self._hooks += hook_tables(module, ("forward",))
+            self._tables += filter(None, _internals.member_tables(module))
         self._members = self._members_now()
         self._params = [p for module in self._modules for p in module.parameters(recurse=False)]
         # Quantized tensors have only one valid shape and layout, so their addresses are enough.
@@ -72,6 +76,8 @@ class Watch:
             any(map(operator.contains, self._attributes, repeat("forward"))),
             list(map(type, self._modules)),
             [kind.forward for kind in self._classes],
+            list(map(self._home.get, self._functions)),
+            torch_functions(),
             list(map(Tensor.data_ptr, self._params)),
             list(map(Tensor.numel, self._floats)),
             list(map(_dtype, self._floats)),

@@ -6,17 +6,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ds_train._checkpoint import load_checkpoint, save_checkpoint
-    from ds_train._checkpoint_folder import CheckpointError
-    from ds_train._export import export
-    from ds_train._fuse import fuse
+    from ds_train._checkpoint.folder import CheckpointError
+    from ds_train._checkpoint.saving import load_checkpoint, save_checkpoint
+    from ds_train._export.exporting import export
+    from ds_train._fuse.install import fuse
     from ds_train._lean.optimizer import LeanAdamW
     from ds_train._offload import CPUAdam, CPULeanAdamW
     from ds_train._onebit.adam import OneBitAdam
     from ds_train._onebit.backend import CompressedBackend
     from ds_train._onebit.lamb import OneBitLamb
     from ds_train._onebit.zero_one import ZeroOneAdam
-    from ds_train._prepare import prepare
+    from ds_train._zero.prepare import prepare
 
 __all__ = [
     "CPUAdam",
@@ -38,17 +38,17 @@ __all__ = [
 _HOMES = {
     "CPUAdam": "_offload",
     "CPULeanAdamW": "_offload",
-    "CheckpointError": "_checkpoint_folder",
+    "CheckpointError": "_checkpoint.folder",
     "CompressedBackend": "_onebit.backend",
     "LeanAdamW": "_lean.optimizer",
     "OneBitAdam": "_onebit.adam",
     "OneBitLamb": "_onebit.lamb",
     "ZeroOneAdam": "_onebit.zero_one",
-    "export": "_export",
-    "fuse": "_fuse",
-    "load_checkpoint": "_checkpoint",
-    "prepare": "_prepare",
-    "save_checkpoint": "_checkpoint",
+    "export": "_export.exporting",
+    "fuse": "_fuse.install",
+    "load_checkpoint": "_checkpoint.saving",
+    "prepare": "_zero.prepare",
+    "save_checkpoint": "_checkpoint.saving",
 }
 
 

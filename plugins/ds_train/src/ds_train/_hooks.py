@@ -7,11 +7,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.optim import Optimizer
 
 NO_BACKWARD = -1
+
+# Optimizers whose ranks' weights may differ until `synchronize()`, in the order of their making
+drifting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+# For each prepared model, the names of the parameters that were trainable in some step
+trained: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def synchronize_weights(model: nn.Module) -> None:
+    """Before the weights are stored. Every rank calls it."""
+    ours = set(model.parameters()) if drifting else set()
+    for optimizer in list(drifting):
+        if any(param in ours for group in optimizer.param_groups for param in group["params"]):
+            optimizer.synchronize()
 
 
 def weakly(method: Callable[..., object], *first: object) -> Callable[..., None]:

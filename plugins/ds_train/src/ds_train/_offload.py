@@ -49,9 +49,6 @@ class Offloaded(FusedOptimizer):
             "_buffers": OffloadBuffers(None, self._buffers.bucket_size),
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_buffers" if k == "_ferry" else k: v for k, v in state.items()})
-
 
 class CPUAdam(Offloaded, FusedAdam):
     """`FusedAdam` with its state on the host. It also takes `bucket_size` and `accelerator`."""
@@ -91,9 +88,6 @@ class OffloadBuffers:
             slots = accelerator.pin_memory(torch.empty(_SLOTS, size, dtype=dtype, device="cpu"))
             self._pinned[key] = slots
         return slots
-
-
-_Ferry = OffloadBuffers  # its name in pickles from release 0.1.0, which hold it as `_ferry`
 
 
 class _Piece(NamedTuple):

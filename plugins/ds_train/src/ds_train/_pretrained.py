@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_train import _internals, _meta
+from ds_accel import DsAccelError
+from ds_train._zero import meta_init
 
 # What peft puts into the names of the base model's own weights
 _PEFT_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -26,6 +27,18 @@ def is_transformers(model: nn.Module) -> bool:
 def is_peft(model: nn.Module) -> bool:
     module = sys.modules.get("peft.peft_model")
     return module is not None and isinstance(model, module.PeftModel)
+
+
+def on_meta(config: Any) -> Any:
+    """The model that a configuration names, without weights, if transformers has it."""
+    import transformers
+
+    bare = transformers.MODEL_MAPPING.get(type(config), None)
+    kind = getattr(transformers, config.architectures[0], None) if config.architectures else bare
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        return None
+    with torch.device("meta"):
+        return kind(config)
 
 
 def base_of(model: Any) -> Any:
@@ -58,16 +71,28 @@ def fresh_adapters(model: Any) -> dict[Tensor, Callable[[], None]]:
 def _draw_adapter(layer: Any, names: list[str], adapter: str, how: bool | str) -> None:
     for name in names:
         owner, _, leaf = name.rpartition(".")
-        real = _meta.unset_like(layer.get_parameter(name), torch.device("cpu"))
+        real = meta_init.unset_like(layer.get_parameter(name), torch.device("cpu"))
         setattr(layer.get_submodule(owner), leaf, real)
     layer.reset_lora_parameters(adapter, how)
 
 
-def is_obsolete(model: Any, name: str) -> bool:
-    """Whether `from_pretrained` drops this stored tensor, as it does buffers now computed."""
-    patterns = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
-    patterns += _internals.ignored_keys(model)
-    return any(re.search(pattern, name) for pattern in patterns)
+def refuse_wrong_merges(model: Any, is_sharded: bool) -> None:
+    """peft would add a tied head's update to the embedding too, and cannot merge sharded rows."""
+    base = base_of(model)
+    if base is model or not is_transformers(base):
+        return
+    ends: list[Any] = [base.get_input_embeddings(), base.get_output_embeddings()]
+    is_adapted = all(ends) and any(hasattr(end, "lora_A") for end in ends)
+    is_tied = is_adapted and not {*ends[0].parameters()}.isdisjoint(ends[1].parameters())
+    if is_tied or (is_sharded and hasattr(ends[0], "token_adapter")):
+        vars(model).update(merge_and_unload=_refuse_merging, merge_adapter=_refuse_merging)
+
+
+def _refuse_merging(*_: Any, **__: Any) -> None:
+    raise DsAccelError(
+        "peft would not merge this adapter's update of the embedding or the head exactly; "
+        "export the adapter, and run ds-accel export --merge on it"
+    )
 
 
 def take_generation_config(model: Any, path: Path) -> None:

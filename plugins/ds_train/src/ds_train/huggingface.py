@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,24 +16,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ds_accel
 from ds_accel import DsAccelError, UnsupportedError
 from ds_accel.distributed import ensure_process_group
+from ds_accel.optim import Clipping
 from ds_train import _internals
-from ds_train._fuse import fuse_if_possible
+from ds_train._checkpoint.lean_state import CODES
+from ds_train._inspection import with_inner
+from ds_train._lean.optimizer import LeanAdamW
 from ds_train._optimizers import Recipe
-from ds_train._prepare import is_prepared
 from ds_train._process_group import position
 from ds_train._trainers import TRAINER_REFUSAL
+from ds_train._zero.prepare import is_prepared
 
 try:
     import transformers
     from accelerate import PartialState  # type: ignore[import-untyped]
     from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from ds_train._fuse.install import fuse_if_possible
 except ImportError as error:
     raise ImportError(
-        f"ds_train.huggingface needs the Trainer ({error}); pip install transformers accelerate"
+        f"ds_train.huggingface needs transformers, accelerate and ds-accel-models ({error})"
     ) from error
 
 __all__ = ["attach", "setup"]
@@ -43,6 +50,11 @@ _TRAINER_OPTIONS = {
     "weight_decay": "weight_decay",
     "max_grad_norm": "max_grad_norm",
 }
+_ADAMWS = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
+_LEAN_ADAMWS = (
+    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"),
+    *("adamw_torch_8bit", "adamw_torch_4bit"),
+)
 _TESTED = "pip install 'transformers==5.27.*'"
 
 _is_set_up = False
@@ -72,6 +84,7 @@ def setup(*, fast_bf16: bool = True, fast_fp32: bool = True) -> None:
     if not _is_set_up:
         arguments: Any = TrainingArguments
         arguments.__post_init__ = _on_our_device(arguments.__post_init__)
+        register_optimizer_step_pre_hook(_explain_lean_state)
         _is_set_up = True
 
 
@@ -93,6 +106,8 @@ def attach(
     _check_trainer(trainer)
     _check_placement(trainer.args)
     _check_optimizer_settings(trainer)
+    if optimizer is None and trainer.args.optim in _LEAN_ADAMWS:
+        optimizer = LeanAdamW
     attachment = _Attachment(trainer, optimizer, options)
     attachment.check()
     attachment.install()
@@ -100,8 +115,27 @@ def attach(
         _fuse_models(trainer)
 
 
+def _explain_lean_state(optimizer: Any, *_: Any) -> None:
+    """Another AdamW loads this state without a word, and then fails on a missing key."""
+    is_ours = any(isinstance(part, Clipping) for part in with_inner([optimizer]))
+    if not is_ours and any(isinstance(s, dict) and CODES in s for s in optimizer.state.values()):
+        raise DsAccelError(
+            f"the checkpoint has LeanAdamW's 8-bit state, which {type(optimizer).__name__} cannot "
+            "step; call huggingface.attach(trainer) before you resume"
+        )
+
+
 def _fuse_models(trainer: Any) -> None:
-    kernels = fuse_if_possible(trainer.model, trainer.args.device)
+    """A reference model must round as the policy does, or their difference would be noise."""
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        return  # the unfused model has already given those
+    args, first = trainer.args, next(trainer.model.parameters())
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else first.dtype
+    fuse = functools.partial(fuse_if_possible, device=args.device, dtype=dtype)
+    kernels = fuse(trainer.model)
+    for other in vars(trainer).values() if kernels else ():
+        if isinstance(other, nn.Module) and other is not trainer.model:
+            fuse(other)
     if kernels and trainer.is_world_process_zero():
         has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
         but = ", but not the Trainer's own loss" * has_own_loss
@@ -111,7 +145,7 @@ def _fuse_models(trainer: Any) -> None:
         make = trainer.call_model_init
 
         def make_fused(trial: Any = None) -> Any:
-            fuse_if_possible(model := make(trial), trainer.args.device)
+            fuse(model := make(trial))
             return model
 
         trainer.call_model_init = make_fused
@@ -140,8 +174,7 @@ def _check_group_settings(args: Any) -> None:
             f"{dist.get_backend()}; leave it out, or {way_out.format(repr(args.ddp_backend))}"
         )
     if args.ddp_timeout != TrainingArguments.ddp_timeout:
-        message = "ddp_timeout has no effect, as the process group is already running"
-        warnings.warn(f"{message}; {way_out.format('timeout=...')}", stacklevel=4)
+        dist.group.WORLD.set_timeout(timedelta(seconds=args.ddp_timeout))  # type: ignore[union-attr]
 
 
 def _check_placement(args: Any) -> None:
@@ -209,8 +242,7 @@ def _check_optimizer_settings(trainer: Any) -> None:
             "the trainer already has a scheduler, made for another optimizer; use "
             "lr_scheduler_type=, or override create_scheduler()"
         )
-    if args.optim not in ("adamw_torch", "adamw_torch_fused"):
-        name = getattr(args.optim, "value", args.optim)
+    if (name := getattr(args.optim, "value", args.optim)) not in (*_ADAMWS, *_LEAN_ADAMWS):
         raise DsAccelError(f"attach() would replace optim={name!r}; leave that out, and {way_out}")
     for name in ("optim_args", "optim_target_modules"):
         if getattr(args, name):
@@ -299,9 +331,7 @@ class _Attachment(TrainerCallback):
         return Recipe(self._factory, {**self._settings(), "max_grad_norm": self._max_grad_norm()})
 
     def _max_grad_norm(self) -> float:
-        """Infinity clips nothing, but still measures the norm for the log."""
-        limit = self._trainer.args.max_grad_norm
-        return float(limit) if limit > 0 else math.inf
+        return max(0.0, float(self._trainer.args.max_grad_norm))
 
     def _settings(self) -> dict[str, Any]:
         args, default = self._trainer.args, TrainingArguments

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ds_accel.optim._adam.contract import AMSGRAD_RULE, PLAIN_RULE, AdamConfig, AdamTensors
 from ds_accel.optim._batch import Active
+from ds_accel.optim._clipping import Outcome
 from ds_accel.optim._planner import Planner
-from ds_accel.optim._step import Outcome, check_scaling, run_step
+from ds_accel.optim._step import check_scaling, run_step
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""`adam` and `lean_adamw`, which take every tensor of a batch in one call, and `bare_adam`."""
+"""`adam` and `lean_adamw`, which take every tensor of a batch in one call."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_accel.ops import AdamConfig, AdamKernel, AdamScalars, AdamTensors
+from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
 from ds_accel.optim import UpdateKernel
 from ds_cpu import _headers
-from ds_cpu._native import DTYPE_CODES, Bound, Native, Table
+from ds_cpu._native import DTYPE_CODES, Native, Table
 
 
 def _addresses(tensors: Sequence[Tensor]) -> Table | None:
@@ -60,32 +60,3 @@ class NativeAdam(AdamKernel):
 
 class NativeLeanAdamW(NativeAdam):
     _entry = "lean_adamw"
-
-
-adam, lean_adamw = NativeAdam, NativeLeanAdamW
-
-
-def bare_adam(
-    native: Native,
-    param: Tensor,
-    grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    copy: Tensor | None,
-    scalars: AdamScalars,
-    undo: bool,
-) -> Bound:
-    numbers = scalars._asdict()
-    numbers["bias_correction2_rsqrt"] = numbers.pop("unbias2")
-    return native.bare_adam(
-        param=param,
-        grad=grad,
-        exp_avg=exp_avg,
-        exp_avg_sq=exp_avg_sq,
-        copy=copy,
-        param_dtype=DTYPE_CODES[param.dtype],
-        state_dtype=DTYPE_CODES[exp_avg.dtype],
-        undo=undo,
-        count=len(param),
-        **numbers,
-    )

@@ -1,4 +1,4 @@
-"""Checking a collective's arguments. A call that is refused here has not touched the group."""
+"""Checking a collective's arguments. A call that is refused here has moved no data."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class Terms(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind == BARRIER:
-            return NAMES[BARRIER]
+            return "a collective with invalid arguments" if self == REFUSED else NAMES[BARRIER]
         dtype = _DTYPES[self.code >> 8 & 0xFF]
         details = [str(dtype).removeprefix("torch.")]
         if self.kind != ALL_TO_ALL:
@@ -81,7 +81,8 @@ class Terms(NamedTuple):
         return f"{NAMES[self.kind]}({', '.join(details)})"
 
     def mismatch(self, rank: int, peer: int, theirs: Terms) -> MismatchError:
-        lists = "" if theirs.digest == self.digest else ", on tensors of other number or sizes"
+        is_alike = theirs.digest == self.digest or REFUSED in (self, theirs)
+        lists = "" if is_alike else ", on tensors of other number or sizes"
         return MismatchError(
             f"ds_shm: ranks disagree: rank {rank} called {self}, "
             f"but rank {peer} called {theirs}{lists}"
@@ -92,6 +93,10 @@ class Terms(NamedTuple):
             f"ds_shm: ranks disagree: in {self}, the size that one rank sends to another is not "
             "the size that the other expects"
         )
+
+
+REFUSED = Terms.of(BARRIER, digest=1)
+"""What a rank sends in place of a call that it has refused. Only another refusal matches it."""
 
 
 class Exchange(NamedTuple):

@@ -143,10 +143,10 @@ def _kernel(name: str, group_type: Any, onward: Callable[..., Any]) -> Callable[
         outputs = [] if name == "barrier" else _flattened(values[0])
         seconds = call.timeout / 1000 if call.timeout > 0 else None
         with profiled(label, outputs):
-            plan = planning(group._planner, call)
+            plan = group.sequencer.planned(planning, group.planner, call)
             if tells_autograd:
                 torch.autograd.graph.increment_version(outputs)
-            work = group._sequencer.submit(plan, outputs, call.async_op, seconds)
+            work = group.sequencer.submit(plan, outputs, call.async_op, seconds)
         boxed = work.boxed()
         work.hold()
         return (values[0], boxed) if returns_outputs else boxed

@@ -58,7 +58,7 @@ class ShmProcessGroup(FastMethods):
         self._serve_with(Planner(rank, size), Sequencer(topology.mailbox, hosts, timeout))
         self._register_backend(torch.device("cpu"), self.BackendType.GLOO, gloo)
         self._set_default_backend(self.BackendType.GLOO)
-        weakref.finalize(self, self._sequencer.retire).atexit = False
+        weakref.finalize(self, self.sequencer.retire).atexit = False
         _groups.add(self)
 
     @property
@@ -74,19 +74,19 @@ class ShmProcessGroup(FastMethods):
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._sequencer.timeout = timeout
-        if self._sequencer.hosts and self._sequencer.hosts.leaders is not None:
-            self._sequencer.hosts.leaders.set_timeout(timeout)
+        self.sequencer.timeout = timeout
+        if self.sequencer.hosts and self.sequencer.hosts.leaders is not None:
+            self.sequencer.hosts.leaders.set_timeout(timeout)
         super().set_timeout(timeout)
 
     @untraced
     def shutdown(self) -> None:
-        self._sequencer.close()
+        self.sequencer.close()
         work.release_unused()
 
     @untraced
     def abort(self) -> None:
-        self._sequencer.fail("the group was aborted")
+        self.sequencer.fail("the group was aborted")
 
     def split_group(
         self,
@@ -110,7 +110,7 @@ class ShmProcessGroup(FastMethods):
             dist.PrefixStore(f"split/{ranks}", self._store),
             ranks.index(self.rank()),
             [self._global_ranks[rank] for rank in ranks],
-            timeout or self._sequencer.timeout,
+            timeout or self.sequencer.timeout,
         )
         _internals.name_group(group, name, group_desc or f"{self.group_desc}:split")
         return group

@@ -34,7 +34,7 @@ class FastMethods(BareOptions):
     """Each takes the form of call that torch.distributed makes, and leaves the others to torch."""
 
     def _serve_with(self, planner: Planner, sequencer: Sequencer) -> None:
-        self._planner, self._sequencer = planner, sequencer
+        self.planner, self.sequencer = planner, sequencer
         self._all_reduce = shortcut(
             sequencer, calls.ALL_REDUCE, lambda t, op, _: planner.all_reduce([t], OP_NAMES[op])
         )
@@ -96,8 +96,8 @@ class FastMethods(BareOptions):
             output, source, output_rows, input_rows, opts = values
             rows = type(output_rows) is type(input_rows) is list
             if rows and type(source) in _PLAIN and _is_direct(output, opts):
-                plan = self._planner.all_to_all_single(output, source, output_rows, input_rows)
-                work = self._sequencer.submit(plan, [output], opts.asyncOp, None)
+                plan = self.sequencer.planned(self.planner.all_to_all_single, *values[:4])
+                work = self.sequencer.submit(plan, [output], opts.asyncOp, None)
                 return _returned(work, output, opts)
         return super().alltoall_base(*values, **options)
 
@@ -106,8 +106,10 @@ class FastMethods(BareOptions):
         if len(values) == 2 and type(opts := values[1]) is BroadcastOptions and not options:
             tensors = values[0]
             if type(tensors) is list and len(tensors) == 1 and _is_direct(tensors[0], opts):
-                plan = self._planner.broadcast(tensors[:], opts.rootRank, opts.rootTensor)
-                work = self._sequencer.submit(plan, tensors[:], opts.asyncOp, None)
+                plan = self.sequencer.planned(
+                    self.planner.broadcast, tensors[:], opts.rootRank, opts.rootTensor
+                )
+                work = self.sequencer.submit(plan, tensors[:], opts.asyncOp, None)
                 return _returned(work, tensors[0], opts)
         return super().broadcast(*values, **options)
 

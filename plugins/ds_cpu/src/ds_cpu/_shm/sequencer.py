@@ -18,13 +18,14 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
 from ds_cpu._shm import arguments, staging
-from ds_cpu._shm.calls import Exchange, MismatchError, Plan
+from ds_cpu._shm.calls import REFUSED, Exchange, MismatchError, Plan
 from ds_cpu._shm.hosts import Hosts
 from ds_cpu._shm.mailbox import DONE, MISMATCH, PATIENCE, STATUS, WAITING, Check, Mailbox, Started
 from ds_cpu._shm.waiting import Wait, outlast, patiently
@@ -75,6 +76,15 @@ class Sequencer:
         if not asynchronous:
             work.wait()
         return work
+
+    def planned(self, planning: Callable[..., Plan], *arguments: Any) -> Plan:
+        """A call that is refused still takes its turn, or the peers' would pair with the next."""
+        try:
+            return planning(*arguments)
+        except Exception:
+            with contextlib.suppress(DistBackendError):
+                self.submit([Exchange(REFUSED)], (), asynchronous=True, seconds=None)
+            raise
 
     def see_through(
         self,

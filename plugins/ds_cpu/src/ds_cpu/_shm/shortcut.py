@@ -75,7 +75,7 @@ def shortcut(
     def in_full(
         target: Tensor, op: Any, source: Tensor | None, asynchronous: bool, learn: bool
     ) -> ShmWork:
-        plan = planning(target, op, source)
+        plan = sequencer.planned(planning, target, op, source)
         tensors = (target,) if source is None else (target, source)
         is_simple = isinstance(plan, list) and not sequencer.hosts
         if learn and is_simple and all(map(staging.is_plain, tensors)):

@@ -6,11 +6,11 @@ from ds_cuda._kernels.floats import BF16, narrow, widen
 
 @triton.jit
 def bare_adam(
-    params: tl.tensor,
-    grads: tl.tensor,
-    firsts: tl.tensor,
-    seconds: tl.tensor,
-    copy: tl.tensor,
+    param: tl.tensor,
+    grad: tl.tensor,
+    exp_avg: tl.tensor,
+    exp_avg_sq: tl.tensor,
+    copy: tl.tensor | None,
     count: tl.tensor,
     grad_factor: tl.tensor,
     l2: tl.tensor,
@@ -23,31 +23,30 @@ def bare_adam(
     unbias2: tl.tensor,
     eps: tl.tensor,
     DTYPE: tl.constexpr,
-    STATE: tl.constexpr,
-    COPY: tl.constexpr,
+    STATE_DTYPE: tl.constexpr,
     UNDO: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
-    weight = widen(tl.load(params + at, inside, 0), DTYPE)
-    first = widen(tl.load(firsts + at, inside, 0), STATE)
-    second = widen(tl.load(seconds + at, inside, 0), STATE)
+    weight = widen(tl.load(param + at, inside, 0), DTYPE)
+    first = widen(tl.load(exp_avg + at, inside, 0), STATE_DTYPE)
+    second = widen(tl.load(exp_avg_sq + at, inside, 0), STATE_DTYPE)
     if UNDO:
         weight = (weight + first * step_size / (tl.sqrt_rn(second) * unbias2 + eps)) / keep
-    grad = widen(tl.load(grads + at, inside, 0), DTYPE) * grad_factor
+    slope = widen(tl.load(grad + at, inside, 0), DTYPE) * grad_factor
     if l2 != 0:
-        grad += weight * l2
+        slope += weight * l2
     if UNDO:
-        first = (first - grad * rest1) / tl.where(beta1 != 0, beta1, 1.0)
-        second = (second - grad * rest2 * grad) / tl.where(beta2 != 0, beta2, 1.0)
+        first = (first - slope * rest1) / tl.where(beta1 != 0, beta1, 1.0)
+        second = (second - slope * rest2 * slope) / tl.where(beta2 != 0, beta2, 1.0)
         second = tl.where(second < 0, 0.0, second)
     else:
-        first = first * beta1 + grad * rest1
-        second = second * beta2 + grad * rest2 * grad
+        first = first * beta1 + slope * rest1
+        second = second * beta2 + slope * rest2 * slope
         weight = weight * keep - first * step_size / (tl.sqrt_rn(second) * unbias2 + eps)
-    tl.store(firsts + at, narrow(first, STATE), inside)
-    tl.store(seconds + at, narrow(second, STATE), inside)
-    tl.store(params + at, narrow(weight, DTYPE), inside)
-    if COPY:
+    tl.store(exp_avg + at, narrow(first, STATE_DTYPE), inside)
+    tl.store(exp_avg_sq + at, narrow(second, STATE_DTYPE), inside)
+    tl.store(param + at, narrow(weight, DTYPE), inside)
+    if copy is not None:
         tl.store(copy + at, narrow(weight, BF16), inside)

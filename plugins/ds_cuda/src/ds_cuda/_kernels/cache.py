@@ -8,16 +8,6 @@ from ds_cuda._kernels.rms_norm import inverse_rms
 
 
 @triton.jit
-def first_slot(
-    past: tl.tensor, dropped: tl.tensor, tokens: tl.tensor, capacity: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where the new tokens start in the cache, and whether they fit there."""
-    slot = tl.load(past).to(tl.int64) - dropped
-    fits = (slot >= 0) & (slot + tokens <= capacity)
-    return tl.where(fits, slot, 0).to(tl.int32), fits
-
-
-@triton.jit
 def _finished(
     source: tl.tensor,
     bias: tl.tensor | None,
@@ -52,14 +42,14 @@ def _finished(
     return x
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity", "dropped"])
-def rotate_and_cache(
+@triton.jit(do_not_specialize=["blocks", "block_size"])
+def rotate_and_store(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    past: tl.tensor,
+    slots: tl.tensor,
     rotation: tl.tensor | None,
     query_bias: tl.tensor | None,
     key_bias: tl.tensor | None,
@@ -67,13 +57,12 @@ def rotate_and_cache(
     query_weight: tl.tensor | None,
     key_weight: tl.tensor | None,
     out: tl.tensor,
-    tokens: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     head_dim: tl.tensor,
     rotary_dim: tl.tensor,
-    capacity: tl.tensor,
-    dropped: tl.tensor,
+    blocks: tl.tensor,
+    block_size: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     DTYPE: tl.constexpr,
@@ -84,7 +73,8 @@ def rotate_and_cache(
     """A program takes `HEADS` heads of one token's query, key and value."""
     row, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS
     head, column = first_head + tl.arange(0, HEADS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    slot, fits = first_slot(past, dropped, tokens, capacity)
+    slot = tl.load(slots + row).to(tl.int64)
+    fits = (slot >= 0) & (slot < blocks * block_size)
     starts, inside = head * PARTS * head_dim, (head < heads) & (column < head_dim)
     query += row * heads * PARTS * head_dim
     x = _finished(
@@ -95,7 +85,7 @@ def rotate_and_cache(
     tl.store(out + (row * heads + head) * head_dim + column, narrow(x, DTYPE), inside)
     if fits & (first_head < kv_heads):
         start, cached = row * kv_heads * PARTS * head_dim, (head < kv_heads) & (column < head_dim)
-        at = ((row // tokens * kv_heads + head) * capacity + slot + row % tokens) * head_dim
+        at = ((slot // block_size * kv_heads + head) * block_size + slot % block_size) * head_dim
         part = head_dim if PARTS == 3 else 0
         x = _finished(
             key + start, key_bias, key_weight, rotation, starts + part, cached,

@@ -9,30 +9,13 @@ from ds_cuda._kernels.rms_norm import inverse_rms
 
 
 @triton.jit
-def rms_norm_forward(
-    x: tl.tensor,
-    scaling: tl.tensor,
-    out: tl.tensor,
-    hidden_size: tl.tensor,
-    eps: tl.tensor,
-    DTYPE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    column = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * hidden_size + column, column < hidden_size
-    row = widen(tl.load(x + at, inside, 0), DTYPE)
-    row *= inverse_rms(row, hidden_size, eps)
-    tl.store(out + at, narrow(row * tl.load(scaling + column, inside, 0), DTYPE), inside)
-
-
-@triton.jit
 def rms_norm_backward(
     grad: tl.tensor,
     x: tl.tensor,
-    scaling: tl.tensor,
+    weight: tl.tensor,
     partials: tl.tensor | None,
-    out: tl.tensor,
-    tokens: tl.tensor,
+    grad_x: tl.tensor,
+    rows: tl.tensor,
     hidden_size: tl.tensor,
     eps: tl.tensor,
     DTYPE: tl.constexpr,
@@ -41,17 +24,17 @@ def rms_norm_backward(
     """Each program sums the weight's gradient over its own rows. Atomics would not repeat."""
     column, row = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64)
     inside = column < hidden_size
-    weight, total = tl.load(scaling + column, inside, 0), tl.zeros([BLOCK], tl.float32)
-    while row < tokens:
+    scaling, total = tl.load(weight + column, inside, 0), tl.zeros([BLOCK], tl.float32)
+    while row < rows:
         at = row * hidden_size + column
         unit = widen(tl.load(x + at, inside, 0), DTYPE)
         slope = widen(tl.load(grad + at, inside, 0), DTYPE)
         scale = inverse_rms(unit, hidden_size, eps)
         unit *= scale
         total += slope * unit
-        slope *= weight
+        slope *= scaling
         slope -= unit * (tl.sum(slope * unit) / hidden_size)
-        tl.store(out + at, narrow(slope * scale, DTYPE), inside)
+        tl.store(grad_x + at, narrow(slope * scale, DTYPE), inside)
         row += tl.num_programs(0)
     if partials is not None:
         tl.store(partials + tl.program_id(0).to(tl.int64) * hidden_size + column, total, inside)

@@ -1,1 +1,1 @@
-"""`ds-accel generate`."""
+"""`ds-accel generate`, `chat` and `serve`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,42 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
+from ds_train import _pickles
 from ds_train._cli.task import Batch, SampledTask
 
 _TRAINING_FILES = [f"data_batch_{number}" for number in range(1, 6)]
 _RECORD_BYTES = 1 + 3 * 32 * 32
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """A pickle can run any code. CIFAR's need only what rebuilds an array."""
+class _Pickled:
+    """It stands for an array or its dtype. numpy's own would build objects from any bytes."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        rebuilds_array = name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-        if module.split(".")[0] == "numpy" and rebuilds_array:
-            return super().find_class(module.replace("numpy.core", _NUMPY_CORE), name)
-        if (module, name) == ("_codecs", "encode"):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def array(self) -> Any:
+        if hasattr(self, "state"):
+            _, shape, dtype, is_by_column, data = self.state
+        else:  # pickle's protocol 5
+            data, dtype, shape, order = self.arguments
+            is_by_column = order == "F"
+        data = data.encode("latin1") if isinstance(data, str) else data
+        values = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
+        return values.reshape(shape, order="F" if is_by_column else "C")
 
 
-_NUMPY_CORE = "numpy._core" if hasattr(np, "_core") else "numpy.core"
+_IN_CIFAR = {
+    **dict.fromkeys(("numpy.ndarray", "numpy.dtype"), _Pickled),
+    **{
+        f"numpy.{core}.{name}": _Pickled
+        for core in ("core", "_core")
+        for name in ("multiarray._reconstruct", "numeric._frombuffer")
+    },
+    "_codecs.encode": lambda text, encoding: text.encode("latin1"),
+}
 
 
 def read_cifar(folder: Path) -> tuple[Batch, Batch]:
@@ -52,10 +68,12 @@ def _read_batch(path: Path) -> Batch:
             records = np.fromfile(path, np.uint8).reshape(-1, _RECORD_BYTES)
             pixels, labels = records[:, 1:], records[:, 0]
         else:
-            with path.open("rb") as file:
-                content = _ArraysOnly(file, encoding="latin1").load()
+            content = _pickles.load(path, _IN_CIFAR, encoding="latin1")
             content = {k.decode() if isinstance(k, bytes) else k: v for k, v in content.items()}
-            pixels, labels = np.asarray(content["data"]), np.asarray(content["labels"])
+            pixels, labels = (
+                value.array() if isinstance(value, _Pickled) else np.asarray(value)
+                for value in (content["data"], content["labels"])
+            )
         images = torch.tensor(pixels).reshape(len(labels), 3, 32, 32)
         if images.dtype != torch.uint8 or not 0 <= labels.min() <= labels.max() <= 9:
             raise ValueError("pixels must be bytes, and labels from 0 to 9")
@@ -105,7 +123,7 @@ class ImageTask(SampledTask):
         rows = torch.randint(len(labels), (size,), generator=generator)
         return _scaled(images[rows]), labels[rows]
 
-    def held_out(self) -> Batch:
+    def held_out_examples(self) -> Batch:
         return _scaled(self._held_out[0]), self._held_out[1]
 
 

@@ -4,227 +4,194 @@ from __future__ import annotations
 
 import argparse
 import functools
-import inspect
 import math
 import os
-import warnings
-import zlib
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 import ds_accel
-import ds_train
-from ds_accel import DsAccelError
-from ds_accel.weights import WEIGHTS, WeightFiles
-from ds_train._checkpoint_folder import checksum
-from ds_train._cli import examples, hub
-from ds_train._cli.examples import Example
-from ds_train._cli.loop import DTYPES
-from ds_train._cli.options import ranks_of
-from ds_train._cli.records import Record, RecordError, read_data
-from ds_train._cli.task import IGNORED, Batch, Task, generator_for
-from ds_train._export_folder import check_destination
-from ds_train._export_layout import ADAPTER_WEIGHTS
-from ds_train._fuse import fuse_if_possible
+from ds_accel.contracts import selected_kernel
+from ds_models import hub
+from ds_models.loading import load_unmerged
+from ds_models.pretrained import Pretrained
+from ds_train import _names, _pretrained
+from ds_train._checkpoint.folder import checksum
+from ds_train._cli import released, trainable
+from ds_train._cli.companions import Companions
+from ds_train._cli.dataset import load_dataset
+from ds_train._cli.footprint import Footprint, Setup, memory_of_a_rank, size_text
+from ds_train._cli.options import ADAMWS
+from ds_train._cli.scoring import Scorer, default_dtype, most_tokens
+from ds_train._cli.task import DTYPES, Scores, Share, Task, generator_for
+from ds_train._data.packing import MicroBatch
+from ds_train._export.layout import ADAPTER_WEIGHTS
+from ds_train._process_group import on_rank_0, position
 
-_LENGTH, _EPOCHS = 1024, 3
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 64
-_PADDING = -1
+_EPOCHS = 3
+_MOST_STEPS_UNEVALUATED = 100
+_TRAINED_FOR_EACH_EVALUATED = 7  # tokens; an evaluation then adds about 5% to the time
+_IDENTITY = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "seed", "batch_size")
 
 
 class LanguageModelTask(Task):
     unit = "tokens"
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        """Everything is checked here, before the weights, which may be a long download."""
-        self._options = options
-        self.weights = name = hub.resolve(options.model)
-        if os.path.isdir(name) and options.out.exists() and options.out.samefile(name):
-            raise DsAccelError("--out is the folder of --model, which the export would overwrite")
-        check_destination(options.out, ADAPTER_WEIGHTS if options.lora else WEIGHTS)
-        data = read_data(options.data)
-        self._config = _causal_config(name)
-        self._tokenizer = hub.load_tokenizer(name)
-        self._length = self._choose_length()
-        split = self._split_text if isinstance(data, str) else self._split_records
-        self._training, held_out = split(data)  # type: ignore[arg-type]
-        self._held_out = _padded(held_out)
-        crc = self._check_tokens([*self._training, *held_out])
-
-        learned = sum(int(example.learned[1:].sum()) for example in self._training)
-        count = len(self._training)
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        pretrained: Pretrained,
+        scratch: Path,
+        earlier: dict[str, Any] | None,
+    ) -> None:
+        """It fills in the options that have defaults, from the `earlier` run if it resumes one."""
+        self.options, self._pretrained = options, pretrained
+        self.weights = None if pretrained.adapter else pretrained.name
+        is_released = earlier is not None and "settings" not in earlier
+        self._settings: dict[str, Any] = {
+            "date": on_rank_0(lambda: datetime.now().isoformat()),
+            "released": False,
+        }
+        if earlier:
+            self._settings |= released.SETTINGS if is_released else earlier["settings"]
+            options.max_length = options.max_length or earlier["run"]["max_length"]
+        now = datetime.fromisoformat(str(self._settings["date"]))
+        self._data = data = load_dataset(options, pretrained, scratch, now, splits=True)
+        summary, held_out = data.examples.summary, data.held_out.summary
+        self.notes, self.holds_out = [*pretrained.notes, *data.notes], bool(held_out.count)
         self.description = (
-            f"{options.data}, {count:,} example{'s' * (count > 1)} with {learned:,} tokens to "
-            f"learn, and {len(held_out):,} held out"
+            f"{options.data}, {summary.count:,} example{'s' * (summary.count > 1)} with "
+            f"{summary.targets:,} tokens to learn, and {held_out.count:,} held out"
         )
         self.identity = {
-            **{name: getattr(options, name) for name in ("lora", "seed", "batch_size")},
-            "model": name,
-            "weights": _checksum_of_weights(name),
-            "max_length": self._length,
-            "data": f"of checksum {crc:08x}",
+            **{name: getattr(options, name) for name in _IDENTITY},
+            "model": pretrained.name,
+            "weights": on_rank_0(self._checksum_of_weights),
+            "max_length": options.max_length,
+            "data": f"{summary.checksum:08x}",
+            "eval_data": f"{held_out.checksum:08x}",
         }
-        self.evaluation_batch = options.batch_size // ranks_of(options) // options.accumulate
-        self.export = self._export
+        if earlier and is_released:
+            earlier["run"] = on_rank_0(
+                lambda: released.identity(earlier["run"], self.identity, options, pretrained)
+            )
         self._order = functools.lru_cache(2)(self._shuffled)
-        epoch = len(self._training) / options.batch_size
-        options.steps = options.steps or math.ceil((options.epochs or _EPOCHS) * epoch)
-        interval = min(100, math.ceil(options.steps / 4))
-        options.eval_every = options.eval_every or interval
-        options.save_every = options.save_every or interval
+        self._choose_defaults()
 
     def model(self) -> nn.Module:
-        with hub.using(self._options.model) as transformers:
+        options, pretrained = self.options, self._pretrained
+        dtype, is_released = DTYPES[options.dtype], bool(self._settings["released"])
+        in_use, self._available = memory_of_a_rank()
+        if pretrained.adapter:
+            model = load_unmerged(pretrained, dtype, is_trainable=True).train()
+        else:
             with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(
-                    self._config, dtype=DTYPES[self._options.dtype], trust_remote_code=False
-                )
-            self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-            self.may_leave_parameters_unused = bool(self._config.sub_configs) or any(
-                "expert" in name for name, _ in model.named_parameters()
-            )
-            device, rank = ds_accel.get_accelerator().device(), self._options.lora
-            self._fused = None if self._options.no_fuse else fuse_if_possible(model, device)
-            result: nn.Module = _with_lora(model, rank) if rank else model
-            return result
-
-    def describe_model(self, model: nn.Module) -> dict[str, Any]:
-        trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
-        fused = f"with {self._fused} kernels" if self._fused else "no"
-        return {"trained": trained, "model": self._options.model, "fused": fused}
-
-    def batch(self, step: int) -> Batch:
-        """Each epoch has every example once, in an order of its own."""
-        size = self._options.batch_size
-        places = (divmod(n, len(self._training)) for n in range((step - 1) * size, step * size))
-        return _padded([self._training[self._order(epoch)[place]] for epoch, place in places])
-
-    def held_out(self) -> Batch:
-        return self._held_out
-
-    def count(self, inputs: Tensor) -> int:
-        return int((inputs != _PADDING).sum())
-
-    def predict(self, model: nn.Module, batch: Batch, device: torch.device) -> Batch:
-        inputs, targets = batch
-        # Padding comes last, where a causal model cannot see it, so it needs no mask.
-        columns = (targets != IGNORED).any(0).nonzero().flatten()
-        inputs = inputs[:, : int(columns[-1]) + 1].clamp(min=0).to(device)
-        targets, columns = targets[:, columns].to(device), columns.to(device)
-        if self._picks_logits:  # the head is a large part of a small model
-            return model(input_ids=inputs, use_cache=False, logits_to_keep=columns).logits, targets
-        return model(input_ids=inputs, use_cache=False).logits[:, columns], targets
-
-    def total_loss(self, model: nn.Module, batch: Batch, device: torch.device) -> Tensor:
-        if not self._fused or self._config.sub_configs:  # those have their own heads
-            return super().total_loss(model, batch, device)
-        end = int((batch[1] != IGNORED).any(0).nonzero()[-1]) + 1
-        inputs, targets = batch[0][:, :end].clamp(min=0).to(device), batch[1][:, :end].to(device)
-        labels = {"labels": targets, "shift_labels": targets.contiguous(), "num_items_in_batch": 1}
-        loss: Tensor = model(input_ids=inputs, use_cache=False, **labels).loss
-        return loss
-
-    def _export(self, model: nn.Module) -> str:
-        options = self._options
-        ds_train.export(options.out, model, self._tokenizer)
-        what = "adapter" if options.lora else "model"
-        return f"the {what} is in {options.out}; {options.save} is needed only to resume training"
-
-    def _shuffled(self, epoch: int) -> list[int]:
-        generator = generator_for(self._options.seed, epoch)
-        return torch.randperm(len(self._training), generator=generator).tolist()
-
-    def _choose_length(self) -> int:
-        wanted = self._options.max_length
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        if wanted and limit and wanted > limit:
-            raise DsAccelError(f"--max-length {wanted} is more than the model's limit of {limit}")
-        return int(wanted or min(_LENGTH, limit or _LENGTH))
-
-    def _split_text(self, text: str) -> tuple[list[Example], list[Example]]:
-        tokens = examples.tokens_of_text(self._tokenizer, text)
-        held = min(len(tokens) // _HELD_OUT_SHARE, _MOST_HELD_OUT * (self._length - 1))
-        if held < 2:
-            needed = 2 * _HELD_OUT_SHARE
-            raise DsAccelError(f"{self._options.data} has {len(tokens)} tokens, and needs {needed}")
-        training, held_out = tokens[:-held], tokens[-held:]
-        return examples.windows(training, self._length), examples.windows(held_out, self._length)
-
-    def _split_records(self, records: list[Record]) -> tuple[list[Example], list[Example]]:
-        whole = list(map(self._encode, records))
-        usable = [cut for example in whole if (cut := example.cut(self._length)).has_targets()]
-        if long := sum(len(example.tokens) > self._length for example in whole):
-            lost = len(whole) - len(usable)
-            note = f"{long:,} of {len(whole):,} examples were cut to --max-length {self._length}"
-            dropped = f"; {lost:,} of them had nothing left to learn, and are left out"
-            self.notes = [note + dropped * bool(lost)]
-        if len(usable) < 2:
-            found = f"{self._options.data} needs 2 usable examples, and has {len(usable)}"
-            raise DsAccelError("; ".join([found, *self.notes]))
-        # Files are often sorted, so the last records would not be like the rest.
-        held = min(max(1, len(usable) // _HELD_OUT_SHARE), _MOST_HELD_OUT)
-        order = torch.randperm(len(usable), generator=generator_for(0, 0)).tolist()
-        return [usable[i] for i in order[held:]], [usable[i] for i in order[:held]]
-
-    def _encode(self, record: Record) -> Example:
-        try:
-            example = examples.from_record(self._tokenizer, record)
-            if not example.has_targets():
-                raise ValueError("it has no token to predict")
-        except MemoryError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            raise RecordError(self._options.data, record.line, error) from None
-        return example
-
-    def _check_tokens(self, everything: list[Example]) -> int:
-        crc, words = 0, self._config.get_text_config().vocab_size
-        for example in everything:
-            if (highest := int(example.tokens.max())) >= words:
-                token = self._tokenizer.convert_ids_to_tokens(highest)
-                raise DsAccelError(f"the tokenizer gives {token!r}, which the model does not have")
-            for column in example:
-                crc = zlib.crc32(column.numpy().data, crc)
-        return crc
-
-
-def _checksum_of_weights(name: str) -> list[str] | None:
-    """Of a folder, which may hold another model by the time that the run is resumed."""
-    if not os.path.isdir(name):
-        return None
-    with hub.using(name):
-        return [checksum(path) for path in WeightFiles(name).paths]
-
-
-def _causal_config(name: str) -> Any:
-    config = hub.load_config(name)
-    with hub.using(name) as transformers:
-        looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
+                model = pretrained.unloaded(dtype, keeps_towers=not is_released)
+        text_modules = trainable.text_modules(_pretrained.base_of(model))
+        with hub.using(options.model):
+            if options.lora:
+                model = trainable.with_lora(model, options, on_linear_layers=is_released)
+            elif not pretrained.adapter and not is_released:
+                trainable.freeze_towers(model)
+        self.may_leave_parameters_unused = bool(pretrained.config.sub_configs) or any(
+            "expert" in name for name, _ in model.named_parameters()
         )
-        is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if looks_ahead or config.is_encoder_decoder or not is_known:
-            raise ValueError(f"it is a {config.model_type} model, not a causal language model")
-        if getattr(config, "quantization_config", None):
-            raise ValueError("its weights are quantized; name the original model")
-    return config
+        self._scorer = Scorer(model, fuses=not options.no_fuse)
+        self._footprint = Footprint(model, text_modules, in_use)
+        self._trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
+        self._plan()  # to refuse before the weights are read
+        return model  # type: ignore[no-any-return]
 
+    def start(self, model: nn.Module) -> dict[str, Any]:
+        self._scorer.probe(model)
+        setup, self._tokens = self._plan()
+        if setup.checkpointing:
+            base = _pretrained.base_of(_names.unwrap(model))
+            with hub.using(self.options.model):
+                base.activation_checkpointing_enable({"use_reentrant": False})
+        needed = size_text(self._footprint.memory(setup, max(self._tokens, setup.longest)))
+        return {
+            "trained": self._trained,
+            "model": self.options.model,
+            "fused": self._scorer.describe(),
+            "batches": f"{'packed' if self._scorer.packs else 'padded'}, in micro-batches of up to "
+            f"{max(self._tokens, setup.longest):,} tokens"
+            + ", with activation checkpointing"
+            * setup.checkpointing,
+            "memory": f"about {needed} on a rank, of {size_text(self._available)} available",
+        }
 
-def _with_lora(model: Any, rank: int) -> Any:
-    from peft import LoraConfig, get_peft_model
+    def batch(self, step: int) -> Share:
+        """Each epoch has every example once, in an order of its own."""
+        size, examples = self.options.batch_size, self._data.examples
+        places = (divmod(n, examples.summary.count) for n in range((step - 1) * size, step * size))
+        sequences = examples.sequences(int(self._order(epoch)[place]) for epoch, place in places)
+        return self._scorer.share(sequences, self._tokens, self.options.accumulate)
 
-    config = LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it, for GPT-2's layers
-        return get_peft_model(model, config)
+    def held_out(self) -> Iterable[Share]:
+        return self._scorer.shares(self._data.held_out, self._tokens)
 
+    def score(self, model: nn.Module, batch: MicroBatch) -> Scores:
+        return self._scorer.score(model, batch)
 
-def _padded(batch: list[Example]) -> Batch:
-    inputs = [tokens[:-1].long() for tokens, _ in batch]
-    targets = [tokens.long().where(learned, IGNORED)[1:] for tokens, learned in batch]
-    return pad_sequence(inputs, True, _PADDING), pad_sequence(targets, True, IGNORED)
+    def remembered(self) -> dict[str, Any]:
+        chosen = {"dtype": self.options.dtype, "optimizer": self.options.optimizer}
+        return {"settings": self._settings | chosen, "stop_ids": sorted(self._data.stop_ids)}
+
+    def companions(self) -> Companions:
+        return Companions(self._pretrained, self._data.stop_ids)
+
+    def _choose_defaults(self) -> None:
+        options, settings = self.options, self._settings
+        summary, held_out = self._data.examples.summary, self._data.held_out.summary
+        epoch = summary.count / options.batch_size
+        options.steps = options.steps or math.ceil((options.epochs or _EPOCHS) * epoch)
+        affordable = _TRAINED_FOR_EACH_EVALUATED * held_out.tokens * epoch / summary.tokens
+        interval = max(min(epoch, _MOST_STEPS_UNEVALUATED), affordable)
+        options.eval_every = options.eval_every or math.ceil(interval)
+
+        accelerator = ds_accel.get_accelerator()
+        options.dtype = options.dtype or settings.get("dtype") or default_dtype(self._pretrained)
+        # Its step is as fast, and a checkpoint a third of the size. An adapter's is small anyway.
+        home = "cpu" if options.offload else accelerator.device()
+        is_lean = options.dtype == "bf16" and not options.is_adapter
+        is_lean = is_lean and selected_kernel("lean_adamw", home, torch.bfloat16) != "reference"
+        earlier = settings.get("optimizer")
+        options.optimizer = options.optimizer or (earlier if earlier in ADAMWS else ADAMWS[is_lean])
+
+    def _plan(self) -> tuple[Setup, int]:
+        options, (_, ranks) = self.options, position()
+        longest = max(self._data.examples.summary.longest, self._data.held_out.summary.longest)
+        is_host = ds_accel.get_accelerator().device_type == "cpu"
+        setup = Setup(
+            dtype=options.dtype,
+            optimizer=options.optimizer,
+            stage=options.stage,
+            ranks=ranks,
+            offload=options.offload and not is_host,
+            longest=longest,
+            is_fused=bool(self._scorer.kernels),
+            holds_logits=not self._scorer.fuses_loss,
+            trained=self._trained,
+        )
+        most = min(most_tokens(), longest * max(options.batch_size, 8))
+        return self._footprint.plan(setup, most, self._available)
+
+    def _shuffled(self, epoch: int) -> Tensor:
+        generator = generator_for(self.options.seed, epoch)
+        return torch.randperm(self._data.examples.summary.count, generator=generator)
+
+    def _checksum_of_weights(self) -> list[str] | None:
+        """Of a folder, which may hold another model by the time that the run is resumed."""
+        if not os.path.isdir(name := self._pretrained.name):
+            return None
+        with hub.using(name):
+            if self._pretrained.adapter:
+                return [
+                    checksum(path) for path in Path(name).glob(f"{Path(ADAPTER_WEIGHTS).stem}.*")
+                ]
+            return [checksum(path) for path in self._pretrained.files.paths]

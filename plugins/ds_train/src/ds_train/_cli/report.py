@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
+import statistics
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 from ds_accel import DsAccelError
+from ds_train._cli.results import Score
 
+_SECONDS_BETWEEN_LINES = 30
 _BESIDE_TRAINING = ("evaluation", "saving", "export")
 
 
@@ -20,23 +25,57 @@ class Report:
         self._options, self._speaks, self._heading = options, rank == 0, heading
         self.losses: dict[int, float] = {}
         self._accuracy: float | None = None
+        self._recent: list[float] = []  # training losses since the last evaluation
+        self._results: dict[str, Any] = {"training_loss": {}, "skipped_steps": 0}
+        self._bar: Any = None
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
         for key, value in heading.items():
             self._say(f"{key:<11}{value:,}" if isinstance(value, int) else f"{key:<11}{value}")
 
     def steps(self, done: int) -> Iterable[int]:
         total = self._options.steps
-        return tqdm(
-            range(done + 1, total + 1),
-            initial=done,
-            total=total,
-            unit="step",
-            mininterval=0.1 if sys.stderr.isatty() else 10,
-            disable=not self._speaks,
-        )
+        steps: Iterable[int] = range(done + 1, total + 1)
+        if self._speaks and sys.stderr.isatty():
+            steps = self._bar = tqdm(steps, initial=done, total=total, unit="step", leave=False)
+        return steps
 
-    def evaluation(self, step: int, loss: float, accuracy: float) -> None:
-        self.losses[step], self._accuracy = loss, accuracy
-        self._say(f"step {step:>5}  held-out loss {loss:.3f}  accuracy {accuracy:.1%}")
+    def training(self, step: int, loss: float) -> None:
+        """A log gets a plain line now and then, in place of the bar."""
+        self._recent += [loss] * math.isfinite(loss)
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"training loss {loss:.3f}", refresh=False)
+        elif time.monotonic() > self._next_line or step == self._options.steps:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self.note(f"step {step}/{self._options.steps}, training loss {loss:.3f}")
+
+    def evaluation(self, step: int, score: Score | None) -> None:
+        parts = []
+        if score:
+            self.losses[step], self._accuracy = score.loss, score.accuracy
+            parts += [f"held-out loss {score.loss:.3f}", f"accuracy {score.accuracy:.1%}"]
+        if self._recent:
+            mean = self._results["training_loss"][step] = statistics.fmean(self._recent)
+            parts.append(f"training loss {mean:.3f}")
+            self._recent.clear()
+        if parts:
+            self._say("  ".join([f"step {step:>5}", *parts]))
+
+    def skipped(self, count: int) -> None:
+        self._results["skipped_steps"] = count
+        steps = f"{count:,} of {self._options.steps:,} steps"
+        self.note(f"{steps} were skipped, since their gradients were not finite")
+
+    def exported(self, score: Score | None) -> None:
+        options = self._options
+        self._results["exported_step"] = score.step if score else options.steps
+        if score:
+            before = self.losses[min(self.losses)]
+            change = f"held-out loss {before:.3f} before, {score.loss:.3f} after"
+            self._say(f"{change}, with the weights of step {score.step}")
+            if score.loss > before:
+                self.note("training has made the held-out loss worse; lower --lr, or add data")
+        what = f"the {'adapter' if options.is_adapter else 'model'} is in {options.out}"
+        self.note(f"{what}; {options.save} is needed only to resume training")
 
     def note(self, line: str) -> None:
         """On stderr, so that it shows beside JSON too."""
@@ -59,7 +98,7 @@ class Report:
         if self._speaks and self._options.json:
             results = {"held_out_loss": self.losses, "held_out_accuracy": self._accuracy}
             timing = {f"{unit}_per_second": speed, "seconds": seconds, "peak_memory_bytes": peak}
-            print(json.dumps({**self._heading, **results, **timing}, indent=2))
+            print(json.dumps({**self._heading, **results, **self._results, **timing}, indent=2))
         if self._speaks and self._options.plot:
             self._plot()
 

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+import ds_accel
 from ds_accel import DsAccelError
+from ds_accel.commands import decoding
+from ds_accel.host import HostAccelerator
 from ds_train._cli.task import Batch, SampledTask
 
 _HELD_OUT_SHARE = 10  # the last tenth
 _HELD_OUT_SEQUENCES = 128
-_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(path: Path | None) -> bytes:
@@ -30,10 +25,8 @@ def read_text(path: Path | None) -> bytes:
 
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     try:
-        data = path.read_bytes()
-        encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-        if encoding:
-            data = data.decode(encoding).encode()
+        with path.open("rb") as file:
+            data = decoding(file).read().encode(errors="surrogateescape")
     except OSError as error:
         raise DsAccelError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
@@ -42,7 +35,7 @@ def read_text(path: Path | None) -> bytes:
         raise DsAccelError(
             f"{path} has NUL bytes, so it is not text; unpack it or save it as UTF-8"
         )
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data
 
 
 class Block(nn.Module):
@@ -51,6 +44,8 @@ class Block(nn.Module):
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
+        # On short sequences and a processor, torch's bf16 attention is the slower one.
+        self.widens = isinstance(ds_accel.get_accelerator(), HostAccelerator)
         self.projection = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
@@ -58,7 +53,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        if qkv.is_cpu:  # on short sequences, torch's bf16 attention is the slower one there
+        if self.widens:
             qkv = qkv.float()
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -110,7 +105,7 @@ class TextTask(SampledTask):
         rows = torch.randint(len(self._training), (size,), generator=generator)
         return _shifted(self._training[rows])
 
-    def held_out(self) -> Batch:
+    def held_out_examples(self) -> Batch:
         stride = -(-len(self._held_out) // _HELD_OUT_SEQUENCES)
         return _shifted(self._held_out[::stride])
 

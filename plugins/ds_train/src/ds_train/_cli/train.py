@@ -22,7 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--task", choices=["text", "image"], default="text", help="what to learn")
     add("--data", type=Path, metavar="PATH", help="a text file or a CIFAR-10 folder; else built in")
-    add_shared(parser, rates="0.003, or 0.03 for LAMB")
+    add_shared(parser, {"lr": "0.003, or 0.03 for LAMB"})
+    parser.set_defaults(optimizer="adamw", dtype="fp32", out=None, is_adapter=False)
     parser.set_defaults(steps=300, batch_size=32, eval_every=50, save_every=100)
     add = parser.add_argument_group("text model").add_argument
     for name, (default, meaning) in _TEXT_MODEL.items():
@@ -46,9 +47,14 @@ def main(argv: Sequence[str]) -> int:
         parser.error(mistake)
     options.lr = options.lr or (3e-2 if options.optimizer.endswith("lamb") else 3e-3)
     become_a_rank(parser, argv, options.ranks, options.device)
+    from ds_train._cli import loop
     from ds_train._cli.image import ImageTask
-    from ds_train._cli.loop import run
+    from ds_train._cli.resuming import earlier_run, require_same_run
     from ds_train._cli.text import TextTask
 
-    run(options, (ImageTask if options.task == "image" else TextTask)(options))
+    task = (ImageTask if options.task == "image" else TextTask)(options)
+    with loop.as_a_rank():
+        if earlier := earlier_run(options):
+            require_same_run(options, task.identity, earlier)
+        loop.run(options, task, earlier)
     return 0

@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
+from ds_models.ops import attention, rowwise
+from ds_models.ops.backward import GATED_BACKWARD, RMS_NORM_BACKWARD, ROTATE_HEADS
 from ds_train._fuse.tracing import first_order, like, traceable
-from ds_train._ops import attention, rowwise
 
 
 @traceable(lambda x, *_: like(x)[0])
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rowwise.RMS_NORM_FORWARD(x, weight, eps)
+def _norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    # Nothing is added, so `x` is not written, and `data` keeps autograd from thinking so.
+    residual = x.data.float().contiguous()
+    return rowwise.ADD_RMS_NORM(residual=residual, weight=weight, eps=eps, offset=offset)
 
 
 @traceable(lambda grad, x, weight, *_: like(x, weight))
@@ -25,7 +28,7 @@ def _norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, is_trained: bool
 ) -> tuple[Tensor, Tensor]:
     grad_weight = torch.zeros_like(weight)
-    grad_x = rowwise.RMS_NORM_BACKWARD(grad, x, weight, eps, grad_weight if is_trained else None)
+    grad_x = RMS_NORM_BACKWARD(grad, x, weight, eps, grad_weight if is_trained else None)
     return grad_x, grad_weight
 
 
@@ -34,10 +37,9 @@ class RmsNorm(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        scale = weight.float() + offset
-        ctx.save_for_backward(x, scale)
+        ctx.save_for_backward(x, weight.float() + offset)
         ctx.eps = eps
-        return _norm(x, scale, eps)
+        return _norm(x, weight, eps, offset)
 
     @staticmethod
     @first_order
@@ -49,7 +51,7 @@ class RmsNorm(Function):
 
 @traceable(lambda x, *_: like(x)[0])
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
-    return rowwise.ROTATE_HEADS(x, cos, sin, transposed)
+    return ROTATE_HEADS(x, cos, sin, transposed)
 
 
 class Rotation(Function):
@@ -67,14 +69,14 @@ class Rotation(Function):
 
 @traceable(lambda gate, *_: like(gate)[0])
 def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return rowwise.GATED_FORWARD(gate, up, activation)
+    return rowwise.GATED_ACTIVATION(gate, up, activation)
 
 
 @traceable(lambda grad, *_: like(grad, grad, grad))
 def _gate_backward(
     grad: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return rowwise.GATED_BACKWARD(grad, gate, up, activation)
+    return GATED_BACKWARD(grad, gate, up, activation)
 
 
 class Gate(Function):
@@ -112,18 +114,12 @@ def _attend(
     return attention.ATTENTION_FORWARD(query, key, value, scale, mask)
 
 
-@traceable(lambda grad, query, key, value, *_: like(query, key, value))
+@traceable(lambda grad, saved, *_: like(*saved[:3]))
 def _attend_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    log_sums: Tensor,
-    scale: float,
-    mask: Tensor | None,
+    grad: Tensor, saved: list[Tensor], scale: float, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return attention.ATTENTION_BACKWARD(grad, query, key, value, out, log_sums, scale, mask)
+    named = dict(zip(("query", "key", "value", "out", "log_sums"), saved, strict=True))
+    return attention.ATTENTION_BACKWARD(grad=grad, **named, scale=scale, mask=mask)
 
 
 class Attention(Function):
@@ -139,6 +135,5 @@ class Attention(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
-        query, key, value, out, log_sums, mask = ctx.saved_tensors
-        grads = _attend_backward(grad, query, key, value, out, log_sums, ctx.scale, mask)
-        return *grads, None, None
+        *saved, mask = ctx.saved_tensors
+        return *_attend_backward(grad, saved, ctx.scale, mask), None, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from typing import Any
 
@@ -12,33 +13,46 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ds_accel import FallbackWarning
+from ds_models import Family, families
+from ds_models.stock import by_name, output_class
 from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy
 from ds_train._fuse.logits import LazyLogits
+from ds_train._fuse.packing import refuse_packing_without_positions
 from ds_train._fuse.stock import FusedMethod, is_bare_linear, product_dtype
-
-_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "labels")
 
 
 class FusedLanguageModel(FusedMethod):
+    def learn(self, kind: Any) -> None:
+        # A vision model's own code may define no family, and leaves its logits as they are.
+        self.family = families.of_class(kind) or Family("", "")
+        self.learned = output_class(kind, CausalLMOutputWithPast)
+
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
+        given = by_name(module, args, kwargs)
+        refuse_packing_without_positions(module.base_model, given)  # which the head may drop
         labels, kept = given.pop("labels", None), given.pop("logits_to_keep", 0)
-        if labels is None or not torch.is_grad_enabled() or len(args) > len(_POSITIONAL):
+        if labels is None or not torch.is_grad_enabled():
             return None
         if isinstance(kept, Tensor) or kept or not _has_plain_head(module):
             return None
         wants_dict = given.pop("return_dict", None)
-        outputs = module.model(**given, return_dict=True)
-
+        outputs = module.base_model(**given, return_dict=True)
         head, hidden = module.lm_head, outputs.last_hidden_state
-        softcap = getattr(module.config, "final_logit_softcapping", None) or 0.0
-        softcap = float(softcap) if module.config.model_type == "gemma3_text" else 0.0
+        softcap = float(self.family.logit_softcap(module.config) or 0.0)
+        if (scale := self.family.logit_scale(module.config)) != 1:
+            hidden = hidden * scale
         hidden = hidden.to(head.weight.device, product_dtype(head.weight))
-        result = CausalLMOutputWithPast(
-            loss=_loss(hidden, head.weight, labels, softcap, given),
-            logits=LazyLogits(hidden, head, softcap),  # type: ignore[arg-type]
-            **{key: value for key, value in outputs.items() if key != "last_hidden_state"},
-        )
+        results = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
+        loss = _loss(hidden, head.weight, labels, softcap, given)
+        if routed := results.get("router_logits"):
+            balance = sys.modules[self.family.home].load_balancing_loss_func
+            counts, mask = (
+                (module.num_experts, module.num_experts_per_tok),
+                given.get("attention_mask"),
+            )
+            results["aux_loss"] = balance(routed, *counts, mask)
+            loss = loss + module.router_aux_loss_coef * results["aux_loss"].to(loss.device)
+        result = self.learned(loss=loss, logits=LazyLogits(hidden, head, softcap), **results)
         wants_dict = module.config.return_dict if wants_dict is None else wants_dict
         return result if wants_dict else result.to_tuple()
 

@@ -1,4 +1,4 @@
-"""Fused forwards for norms, MLPs and attention.
+"""Fused forwards for norms, MLPs, experts and attention.
 
 They call the linear layers as modules, so adapters and hooks on those work as ever.
 """
@@ -7,61 +7,55 @@ They call the linear layers as modules, so adapters and hooks on those work as e
 
 from __future__ import annotations
 
-import sys
+import functools
+import inspect
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.activations import ACT2FN
+from torch.nn.functional import linear
+from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ds_train import _internals
+import ds_accel
+from ds_models import stock
 from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation
 from ds_train._fuse.stock import (
     FusedMethod,
     can_be_skipped,
-    has_hooks,
+    has_kernels,
     is_bare_linear,
     product_dtype,
     suits_kernels,
 )
 
-_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
-_ACTIVATIONS = {  # the ops' name for each class that they compute
-    **{type(ACT2FN[name]): "silu" for name in ("silu", "swish")},
-    **{type(ACT2FN[name]): "gelu_tanh" for name in _GELUS},
-}
-# Arguments that would change what torch's attention computes
-_ATTENTION_OPTIONS = ("softcap", "position_bias", "past_key_values")
+_REGISTERED = AttentionInterface()
+_TORCH_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
 class FusedNorm(FusedMethod):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
         (x,), weight = (*args, *kwargs.values()), module.weight
-        if not suits_kernels(x, weight):
+        dtype = torch.promote_types(x.dtype, weight.dtype)
+        if not (suits_kernels(x, weight) and has_kernels("norm", x.device, dtype)):
             return None
-        result: Tensor
-        if hasattr(module, "variance_epsilon"):
-            x = x.to(torch.promote_types(x.dtype, weight.dtype))
-            result = RmsNorm.apply(x, weight, module.variance_epsilon, 0.0)
-        else:  # Gemma's
-            result = RmsNorm.apply(x, weight, module.eps, 1.0)
-        return result
+        eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        # Gemma's heads come before the tokens, but do not lie that way in memory.
+        order = (1, 2) if x.ndim == 4 and not x.is_contiguous() else (0, 0)
+        inputs = x.transpose(*order).to(dtype), weight.to(dtype)
+        result: Tensor = RmsNorm.apply(*inputs, eps, self.family.norm_offset).transpose(*order)
+        return result.to(x.dtype) if self.family.norm_keeps_dtype else result
 
 
 class FusedMlp(FusedMethod):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        (x,), is_stacked = (*args, *kwargs.values()), hasattr(module, "gate_up_proj")
-        function = module.activation_fn if is_stacked else module.act_fn
-        activation, down = _ACTIVATIONS.get(type(function)), module.down_proj
-        if activation is None or not can_be_skipped(function):
+        (x,), family = (*args, *kwargs.values()), self.family
+        function, down = getattr(module, family.activation), getattr(module, family.down)
+        if not (activation := _activation(function, x)):
             return None
-        if is_stacked:
-            gate, up = module.gate_up_proj(x).chunk(2, dim=-1)
-        else:
-            gate, up = module.gate_proj(x), module.up_proj(x)
+        projected = [getattr(module, name)(x) for name in family.up]
+        gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)
         if not suits_kernels(gate, up) or gate.dtype != up.dtype:
             return down(function(gate) * up)
         if is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
@@ -69,91 +63,91 @@ class FusedMlp(FusedMethod):
         return down(Gate.apply(gate, up, activation, None))
 
 
+class FusedExperts(FusedMethod):
+    """Each expert's tokens go through a fused MLP of their own."""
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if torch.compiler.is_compiling() or ds_accel.get_accelerator().supports_grouped_mm():
+            return None
+        x, chosen, shares = (*args, *kwargs.values())
+        implementation = getattr(module.config, stock.IMPLEMENTATIONS["experts"], None)
+        activation = stock.is_plain("experts", implementation) and _activation(module.act_fn, x)
+        gate_up, down = module.gate_up_proj, module.down_proj  # with an adapter, these are computed
+        if not (activation and x.numel() and suits_kernels(x, gate_up, down)):
+            return None
+        order = chosen.flatten().argsort(stable=True)
+        rows, counts = order // chosen.shape[1], chosen.flatten().bincount().tolist()
+        halves, results = gate_up.reshape(2 * len(down), -1, x.shape[1]).unbind(), []
+        experts = zip(x[rows].split(counts), halves[::2], halves[1::2], down, strict=False)
+        for tokens, gate_proj, up_proj, down_proj in experts:
+            if len(tokens):
+                gate, up = linear(tokens, gate_proj), linear(tokens, up_proj)
+                results.append(Gate.apply(gate, up, activation, down_proj.to(gate.dtype)))
+        weighted: Tensor = torch.cat(results) * shares.flatten()[order, None]
+        return weighted[order.argsort()].view(*chosen.shape, -1).sum(1).to(x.dtype)
+
+
+def _activation(function: Any, x: Tensor) -> str | None:
+    is_served = suits_kernels(x) and has_kernels("gate", x.device, product_dtype(x))
+    return stock.activation_of(function) if is_served and can_be_skipped(function) else None
+
+
 class FusedAttention(FusedMethod):
-    def run(
-        self,
-        module: Any,
-        /,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Any = None,
-        cache: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None] | None:
-        cos, sin = position_embeddings
-        if not suits_kernels(hidden_states, cos, sin) or cos.requires_grad or sin.requires_grad:
-            return None
-        if any(kwargs.get(name) is not None for name in _ATTENTION_OPTIONS):
-            return None
-        query, key, value = _project(module, hidden_states)
-        query, key = Rotation.apply(query, cos, sin), Rotation.apply(key, cos, sin)
-        keys, values = key.transpose(1, 2), value.transpose(1, 2)
-        if cache is not None:
-            keys, values = cache.update(
-                keys.to(values.dtype), values, module.layer_idx, kwargs=kwargs
-            )
+    """The family's own code, which finds our rotation and our attention under its usual names."""
 
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            _internals.attention_implementation(module.config),
-            sys.modules[type(module).__module__].eager_attention_forward,
+    def learn(self, kind: Any) -> None:
+        super().learn(kind)
+        own = inspect.unwrap(kind.forward)
+        interface = AttentionInterface()  # what is set on an instance holds for it alone
+        interface["sdpa"] = _attend
+        names = {name: value for name, value in own.__globals__.items() if name != "__name__"}
+        names["ALL_ATTENTION_FUNCTIONS"] = interface
+        names["apply_rotary_pos_emb"] = functools.partial(
+            _rotate, names.get("apply_rotary_pos_emb")
         )
-        dropout, weights = module.attention_dropout if module.training else 0.0, None
-        is_causal = module.is_causal and kwargs.get("is_causal") is not False
-        is_plain = attend is sdpa_attention_forward and is_causal and not dropout
-        if is_plain and query.is_cpu and _is_whole(keys, key, cache) and _fits(attention_mask, key):
-            dtype = product_dtype(value)
-            inputs = query.to(dtype), key.to(dtype), value.to(dtype)
-            out = Attention.apply(*inputs, module.scaling, _for_kernel(attention_mask))
-        else:
-            if hasattr(module, "sliding_window") or hasattr(module.config, "sliding_window"):
-                owner = module if hasattr(module, "sliding_window") else module.config
-                kwargs = {**kwargs, "sliding_window": owner.sliding_window}
-            inputs = query.transpose(1, 2).to(values.dtype), keys.to(values.dtype), values
-            out, weights = attend(
-                module, *inputs, attention_mask, dropout=dropout, scaling=module.scaling, **kwargs
-            )
-        return module.o_proj(out.reshape(*hidden_states.shape[:-1], -1)), weights
+        self.learned = types.FunctionType(
+            own.__code__, names, None, own.__defaults__, own.__closure__
+        )
+        self.learned.__kwdefaults__ = own.__kwdefaults__
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "past_key_values" in kwargs:  # a decorator of the class's own forward renames it
+            return None
+        return self.learned(module, *args, **kwargs)
 
 
-def _project(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, as [batch, token, head, element]."""
-    shape = (*x.shape[:-1], -1, module.head_dim)
-    if hasattr(module, "qkv_proj"):
-        counts = [module.config.num_attention_heads, *[module.num_key_value_heads] * 2]
-        query, key, value = module.qkv_proj(x).view(shape).split(counts, dim=2)
-        return query, key, value.contiguous()  # a saved view would keep all three alive
-    query, key = module.q_proj(x).view(shape), module.k_proj(x).view(shape)
-    if hasattr(module, "is_sliding") and not (
-        _is_quiet(module.q_norm) and _is_quiet(module.k_norm)
-    ):
-        # Gemma gives its norms the heads before the tokens, which a hook could tell.
-        query = module.q_norm(query.transpose(1, 2)).transpose(1, 2)
-        key = module.k_norm(key.transpose(1, 2)).transpose(1, 2)
-    elif hasattr(module, "q_norm"):
-        query, key = module.q_norm(query), module.k_norm(key)
-    return query, key, module.v_proj(x).view(shape)
-
-
-def _is_quiet(norm: Any) -> bool:
-    return isinstance(vars(norm).get("forward"), FusedNorm) and not has_hooks(norm)
-
-
-def _is_whole(cached: Tensor, key: Tensor, cache: Any) -> bool:
-    """Whether this call's keys are all that there are, and the cache has left them as they were."""
-    return cache is None or (type(cache) is DynamicCache and cached.shape[2] == key.shape[1])
-
-
-def _fits(mask: Any, key: Tensor) -> bool:
-    """transformers makes such masks for padding, windows and packed sequences."""
-    batch, tokens = key.shape[:2]
-    return mask is None or (
-        isinstance(mask, Tensor)
-        and mask.dtype == torch.bool
-        and mask.shape in ((1, 1, tokens, tokens), (batch, 1, tokens, tokens))
+def _rotate(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """Queries and keys are [batch, head, token, element]."""
+    is_served = suits_kernels(query, key, cos, sin) and has_kernels(
+        "rotation", key.device, key.dtype
     )
+    if not is_served or cos.requires_grad or sin.requires_grad:
+        return own(query, key, cos, sin)
+    return [Rotation.apply(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (query, key)]
 
 
-def _for_kernel(mask: Tensor | None) -> Tensor | None:
-    if mask is None:
-        return None
-    return mask[:, 0] if mask.stride(0) else mask[:1, 0]
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> Any:
+    (batch, _, tokens, head_dim), dtype = query.shape, product_dtype(value)
+    is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+    # transformers makes such masks for padding, windows and packed sequences.
+    shapes = (1, 1, tokens, tokens), (batch, 1, tokens, tokens)
+    has_plain_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in shapes
+    if not (
+        _REGISTERED["sdpa"] is sdpa_attention_forward
+        and torch.nn.functional.scaled_dot_product_attention is _TORCH_ATTENTION
+        and (is_causal if mask is None else has_plain_mask)
+        and key.shape[2] == tokens  # so the cache held nothing
+        and not options.get("dropout")
+        and all(options.get(name) is None for name in ("softcap", "position_bias"))
+        and suits_kernels(query, key, value)
+        and has_kernels("attention", query.device, dtype)
+    ):
+        return _REGISTERED["sdpa"](module, query, key, value, mask, **options)
+    # A saved view of a stacked projection would keep all three parts alive.
+    inputs = [x.transpose(1, 2).to(dtype).contiguous() for x in (query, key, value)]
+    if mask is not None:
+        mask = mask[:, 0] if mask.stride(0) else mask[:1, 0]
+    scale = head_dim**-0.5 if options.get("scaling") is None else options["scaling"]
+    return Attention.apply(*inputs, scale, mask), None

@@ -7,23 +7,22 @@ head, since each slice of the head's gradient is complete after one product.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+import ds_accel
+from ds_models.ops.cross_entropy import CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_FORWARD
 from ds_train._fuse.tracing import first_order, traceable
-from ds_train._ops.cross_entropy import CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_FORWARD
 
-# Logits at a time: few enough for a processor's cache, or enough to keep a GPU busy
-_HOST_SLICE, _DEVICE_SLICE = 2**21, 2**25
 _FEWEST_CLASSES = 1024
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
-    budget = _HOST_SLICE if hidden.is_cpu else _DEVICE_SLICE
+    budget = ds_accel.get_accelerator().tile_elements()
     size = max(1, budget // max(1, len(hidden)) // _FEWEST_CLASSES) * _FEWEST_CLASSES
     for first in range(0, len(weight), size):
         yield first, weight[first : first + size].to(hidden.dtype)
@@ -38,11 +37,15 @@ def _per_row(labels: Tensor) -> Tensor:
     return labels.new_zeros(labels.shape, dtype=torch.float32)
 
 
-@traceable(lambda hidden, weight, labels, *_: (_per_row(labels), _per_row(labels)))
-def _losses(
-    hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignored: int,
+    softcap: float,
+    watch: Callable[[int, Tensor], object] = lambda first, logits: None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss and log-sum-exp, which are 0 where it is ignored."""
+    """Each row's loss and log-sum-exp, which are 0 where it is ignored. `watch` sees each slice."""
     rows, x, targets = _counted(hidden, labels, ignored)
     if len(wrong := targets[(targets < 0) | (targets >= len(weight))]):
         raise IndexError(
@@ -51,9 +54,36 @@ def _losses(
     log_sums, chosen = _per_row(targets).fill_(-math.inf), _per_row(targets)
     with torch.autocast(x.device.type, enabled=False):
         for first, part in _slices(x, weight):
-            CROSS_ENTROPY_FORWARD(x @ part.T, targets, first, softcap, log_sums, chosen)
+            watch(first, logits := x @ part.T)
+            CROSS_ENTROPY_FORWARD(logits, targets, first, softcap, log_sums, chosen)
     losses = _per_row(labels).index_copy_(0, rows, log_sums - chosen)
     return losses, _per_row(labels).index_copy_(0, rows, log_sums)
+
+
+@traceable(lambda hidden, weight, labels, *_: (_per_row(labels), _per_row(labels)))
+def _losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
+) -> tuple[Tensor, Tensor]:
+    return _forward(hidden, weight, labels, ignored, softcap)
+
+
+def losses_and_hits(
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """For evaluation: each row's loss, and 1 where its label has the highest logit."""
+    tops, classes = [], []
+
+    def watch(first: int, logits: Tensor) -> None:
+        top, column = logits.max(1)
+        tops.append(top)
+        classes.append(column + first)
+
+    losses, _ = _forward(hidden, weight, labels, ignored, softcap, watch)
+    predicted = torch.stack(classes, 1).gather(1, torch.stack(tops, 1).argmax(1, keepdim=True))
+    counts = labels != ignored
+    return losses, _per_row(labels).masked_scatter_(
+        counts, (predicted[:, 0] == labels[counts]).float()
+    )
 
 
 def _gradient_shapes(grads: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> Any:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
+from ds_models.ops.cross_entropy import capped
 from ds_train import _internals
 from ds_train._fuse.tracing import traceable
-from ds_train._ops.cross_entropy import capped
 
 _OPERATORS = (
     *("getitem", "setitem", "len", "iter", "array", "neg", "abs", "reduce_ex"),

@@ -1,7 +1,8 @@
-"""Telling whether a fused forward would skip anything but transformers' and torch's own code."""
+"""When a fused forward may stand in for a module's own."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -9,18 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_accel.contracts import op_named
 from ds_accel.methods import Method
 from ds_accel.tensors import FLOATS
-from ds_train import _internals
+from ds_models import families, stock
 
-# transformers wraps some of its functions with Hugging Face's `kernels`, where that is installed.
-_AUTHORS = ("transformers.", "torch.nn.", "kernels.")
+OPS = {
+    "norm": ("add_rms_norm", "rms_norm_backward"),
+    "gate": ("gated_activation", "gated_backward"),
+    "rotation": ("rotate_heads",),
+    "attention": ("attention_forward", "attention_backward"),
+    "loss": ("cross_entropy_forward", "cross_entropy_backward"),
+}
+_PASSES = ("forward", "backward")
 
 
 class FusedMethod(Method):
     """A `forward` that goes back to the class's own wherever it could not give the same result."""
 
     is_optional = True
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.learn(type(module))
+
+    def learn(self, kind: Any) -> None:
+        """What follows from the class is not stored with a model."""
+        self.family: Any = families.of_class(kind)
+        self.learned: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("family", "learned")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.learn(type(self.module))
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -46,25 +70,25 @@ def has_stock_code(module: nn.Module) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_stock_class(kind: type[nn.Module], is_attention: bool) -> bool:
-    functions = [kind.forward]
-    if is_attention:
-        home = vars(sys.modules[kind.__module__])
-        functions += [
-            home[name] for name in ("apply_rotary_pos_emb", "rotate_half") if name in home
-        ]
-    return all(map(_is_stock, functions))
+def _is_stock_class(kind: Any, is_attention: bool) -> bool:
+    home = _home_of(kind)
+    if not stock.is_stock(kind.forward, home):
+        return False
+    members = vars(sys.modules[home]) if is_attention and home else {}
+    helpers = [members[name] for name in ("apply_rotary_pos_emb", "rotate_half") if name in members]
+    # A helper from another of transformers' models has the same name, and other results.
+    return all(stock.author_of(helper).startswith((home, "kernels.")) for helper in helpers)
 
 
-def _is_stock(function: Any) -> bool:
-    """By where its code was written, since a wrapper copies the `__module__` of what it wraps."""
-    if isinstance(function, nn.Module):
-        function = type(function).forward
-    return inspect.isfunction(function) and function.__globals__["__name__"].startswith(_AUTHORS)
+@functools.cache
+def _home_of(kind: type) -> str:
+    family = families.of_class(kind)
+    return family.home if family else ""
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(not hasattr(hook, "may_be_skipped") for hook in _internals.call_hooks(module))
+    tables = (*stock.hook_tables(module, _PASSES), *stock.hook_tables(None, _PASSES))
+    return any(not hasattr(hook, "may_be_skipped") for table in tables for hook in table.values())
 
 
 def can_be_skipped(module: nn.Module) -> bool:
@@ -86,6 +110,12 @@ def suits_kernels(*tensors: Tensor) -> bool:
     return all(
         type(x) in (Tensor, nn.Parameter) and x.dtype in FLOATS and not x.is_meta for x in tensors
     )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_kernels(part: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Without them, the model's own code is faster than an op's reference."""
+    return all(op_named(name).has_kernel(device, dtype) for name in OPS[part])
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

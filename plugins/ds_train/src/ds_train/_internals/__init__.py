@@ -6,13 +6,14 @@ Each has a public fallback, or is checked before `prepare` or `attach` changes a
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ds_accel.private_api import find, missing, require
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 FOR_EVERY_STAGE = (
     "torch._C:_current_graph_task_id",
@@ -62,6 +63,17 @@ def is_inside_custom_function() -> bool:
     return not is_enabled() and not torch.is_inference_mode_enabled()
 
 
+def compiled_only_inline(function: _Function) -> _Function:
+    """After a graph break, torch would compile it by itself, and reuse that for other functions."""
+    frames = find("torch._C:_dynamo.eval_frame")
+    try:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return cast(_Function, torch.compiler.disable(function))
+    return function
+
+
 def reduced_parameters(ddp: Any) -> list[Tensor]:
     return list(ddp._build_params_for_reducer()[0])
 
@@ -94,28 +106,6 @@ def is_unused(storage: torch.UntypedStorage) -> bool:
 
 def counts_uses() -> bool:
     return hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.UntypedStorage, "_cdata")
-
-
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-def call_hooks(module: nn.Module) -> list[Any]:
-    """Those that a call of the module would run. Nothing public shows them."""
-    everyone = nn.modules.module
-    tables = [getattr(module, name) for name in _HOOK_TABLES]
-    tables += [getattr(everyone, f"_global{name}") for name in _HOOK_TABLES]
-    return [hook for table in tables for hook in table.values()]
-
-
-def check_hook_tables(module: nn.Module) -> None:
-    try:
-        call_hooks(module)
-    except AttributeError as error:
-        raise missing(f"torch.nn.Module's {error.name}", "ds_train.fuse") from error
-
-
-def attention_implementation(config: Any) -> str:
-    return config._attn_implementation  # type: ignore[no-any-return]
 
 
 def is_flattened(param: Tensor) -> bool:
@@ -151,14 +141,17 @@ def non_persistent(module: nn.Module) -> Collection[str]:
     return own_buffers(module).keys() - module.state_dict().keys() if found is None else found
 
 
-def remove_pre_hooks(module: Any, kind: type) -> None:
+def remove_hooks(module: Any, kind: type) -> None:
     """A copy of a module has its hooks, but not their handles."""
-    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
-        if not hasattr(module, name):
-            raise missing(f"torch.nn.Module.{name}", "casting inputs")
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, kind):
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    tables = {"_forward_pre_hooks": "_with_kwargs", "_forward_hooks": "_always_called"}
+    for name, flags in tables.items():
+        if not (hasattr(module, name) and hasattr(module, name + flags)):
+            raise missing(
+                f"torch.nn.Module.{name}{flags * hasattr(module, name)}", "casting inputs"
+            )
+        for key, hook in list(getattr(module, name).items()):
+            if isinstance(hook, kind):
+                del getattr(module, name)[key], getattr(module, name + flags)[key]
 
 
 def own_initializer(module: nn.Module) -> Any:
@@ -184,14 +177,13 @@ def model_initializer(model: Any) -> Any:
     return None
 
 
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
 def has_loaded_adapter(model: Any) -> bool:
     """By transformers' own `load_adapter` or `add_adapter`."""
     return bool(getattr(model, "_hf_peft_config_loaded", hasattr(model, "peft_config")))
-
-
-def ignored_keys(model: Any) -> list[str]:
-    """Without these patterns, a tensor that the model lacks is refused by name."""
-    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or [])
 
 
 def accelerate_has_started(state: Any) -> bool:

@@ -74,10 +74,6 @@ class LeanAdamW(FusedAdamW):
             for param, plain in zip(params, rules, strict=True)
         ]
 
-    def keeps_codes(self, param: Tensor, group: dict[str, Any]) -> bool:
-        """Whether this parameter of this group has 8-bit state."""
-        return self.rules_for([param], group)[0].is_encoded
-
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes Adam's state too. A group keeps its own `fp32_state` if the saved one has none."""
 

@@ -58,12 +58,10 @@ class CompressedBackend:
         )
         flat = tensor.detach().contiguous().view(-1)
         if len(flat):
-            self._average(flat, worker_error, server_error, Idle())
+            self.average(flat, worker_error, server_error, Idle())
         return tensor if tensor.is_contiguous() else tensor.copy_(flat.view(tensor.shape))
 
-    def _average(
-        self, flat: Tensor, worker_error: Tensor, server_error: Tensor, idle: Idle
-    ) -> None:
+    def average(self, flat: Tensor, worker_error: Tensor, server_error: Tensor, idle: Idle) -> None:
         lengths = self._chunks(len(flat))
         width = (lengths[0] + 7) // 8
         outgoing = _messages(*_compress(flat, worker_error, idle), self.size, width)
@@ -86,11 +84,11 @@ class CompressedBackend:
         full = -(-count // (8 * self.size)) * 8
         return [max(0, min(full, count - rank * full)) for rank in range(self.size)]
 
-    def _exact_mean(self, flat: Tensor) -> None:
+    def exact_mean(self, flat: Tensor) -> None:
         dist.all_reduce(flat.div_(self.size), group=self.group)  # a sum could overflow
         self.bytes_sent += 2 * (self.size - 1) * flat.nbytes // self.size
 
-    def _gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
+    def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
         """Each rank's message. All must be of one length."""
         mine = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
         everyone = mine.new_empty(self.size, len(message))
@@ -98,7 +96,7 @@ class CompressedBackend:
         self.bytes_sent += (self.size - 1) * len(message)
         return list(map(bytes, everyone.tolist()))
 
-    def _gather_objects(self, message: object) -> list[Any]:
+    def gather_objects(self, message: object) -> list[Any]:
         everyone: list[Any] = [None] * self.size
         dist.all_gather_object(everyone, message, self.group)
         self.bytes_sent += (self.size - 1) * max(len(pickle.dumps(each)) for each in everyone)

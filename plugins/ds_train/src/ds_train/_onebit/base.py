@@ -15,8 +15,11 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from ds_accel import DsAccelError
 from ds_accel.distributed import broadcast, require_agreement
+from ds_accel.optim import Clipping
+from ds_train import _hooks
 from ds_train._onebit import checks, state_dicts, waking
 from ds_train._onebit.backend import CompressedBackend
+from ds_train._onebit.entries import CompressedEntries
 from ds_train._onebit.idle import Idle
 from ds_train._onebit.slot import Slot
 
@@ -24,7 +27,7 @@ _HEADER = struct.Struct("<fI?")  # gradient norm, step number, whether a dormant
 _SPARSE = -1.0  # in place of a norm
 
 
-class CompressedOptimizer(Optimizer):
+class CompressedOptimizer(Clipping, Optimizer):
     """Every rank of the group makes the same calls. All start from its first rank's weights."""
 
     _KIND: str
@@ -38,11 +41,8 @@ class CompressedOptimizer(Optimizer):
         max_grad_norm: float | None,
         group: dist.ProcessGroup | None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm >= 0:
-            raise ValueError(f"max_grad_norm must be positive, 0 or None, not {max_grad_norm!r}")
-        checks.refuse_partitioning()
         self.max_grad_norm = max_grad_norm
-        self.step_skipped = False
+        checks.refuse_partitioning()
         self._steps = 0
         self._slots: dict[int, Slot] = {}
         self._errors: tuple[Tensor, Tensor] | None = None
@@ -51,6 +51,11 @@ class CompressedOptimizer(Optimizer):
         super().__init__(params, defaults)
         self._backend = CompressedBackend(group)
         self._adopt(self._params())
+        _hooks.drifting[self] = None
+
+    @property
+    def state_kind(self) -> str:
+        return self._KIND
 
     @property
     def bytes_sent(self) -> int:
@@ -59,6 +64,9 @@ class CompressedOptimizer(Optimizer):
 
     def synchronize(self) -> None:
         """Bring the ranks' weights together, before evaluating or saving. Every rank calls it."""
+
+    def checkpoint_entries(self, names: dict[Tensor, str]) -> CompressedEntries:
+        return CompressedEntries(self, names)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -123,7 +131,7 @@ class CompressedOptimizer(Optimizer):
         self._errors = self._errors or self._backend.error_buffers(self._flat)
         idle = Idle(spans, torch.cat(dormant) if dormant else None)
         if len(self._flat):
-            self._backend._average(self._flat, *self._errors, idle)
+            self._backend.average(self._flat, *self._errors, idle)
 
     # The shared step
 
@@ -137,7 +145,7 @@ class CompressedOptimizer(Optimizer):
         factor = 1.0 if scale is None else 1 / float(scale)
         norm = _norm([param.grad for param in params if param.grad is not None]) * factor
         finite, wakes, present = self._agree(params, norm, exact)
-        self.step_skipped = not finite
+        clipping = self._clip(norm if finite else math.nan)
         if self.step_skipped or not present:
             return
         self._lay_out(present)
@@ -148,7 +156,7 @@ class CompressedOptimizer(Optimizer):
         if exact:
             self._average_exactly(list(active.values()), factor)
             return
-        factor *= self._clipping(norm)
+        factor *= clipping
         for slot in active.values():
             slot.follow_settings()
         if wakes:
@@ -161,9 +169,9 @@ class CompressedOptimizer(Optimizer):
             slot.work.zero_()
         for slot in slots:
             slot.load_gradient(factor)
-        self._backend._exact_mean(self._flat)
-        if self.max_grad_norm:
-            self._flat.mul_(self._clipping(_norm([slot.work for slot in slots])))
+        self._backend.exact_mean(self._flat)
+        if (clipping := self._clip(_norm([slot.work for slot in slots]))) < 1:
+            self._flat.mul_(clipping)
         for slot in slots:
             slot.update_moments()
             self._exact_step(slot)
@@ -183,7 +191,7 @@ class CompressedOptimizer(Optimizer):
             norm = math.inf
         flags = sum(1 << index for index in mine).to_bytes(len(params) // 8 + 1, "little")
         header = _HEADER.pack(max(norm, _SPARSE), self._steps % 2**32, wakes)
-        messages = self._backend._gather_bytes(header + flags, params[0].device)
+        messages = self._backend.gather_bytes(header + flags, params[0].device)
         norms, steps, wakings = zip(*map(_HEADER.unpack_from, messages), strict=True)
         if any(norm < 0 for norm in norms):
             raise TypeError("a gradient is sparse; 1-bit optimizers need dense ones")
@@ -219,8 +227,8 @@ class CompressedOptimizer(Optimizer):
         for index, slot in self._slots.items():
             slot.group = owners[index]
 
-    def _clipping(self, norm: float) -> float:
-        return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+    def _clip(self, norm: float) -> float:
+        return self.clip_factor(torch.tensor(norm, dtype=torch.float64, device="cpu").square())
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]

@@ -1,5 +1,8 @@
 """Saving and restoring what torch's state dict would drop or round."""
 
+# These functions are the optimizer's own, kept apart from its step.
+# ruff: noqa: SLF001
+
 from __future__ import annotations
 
 import warnings

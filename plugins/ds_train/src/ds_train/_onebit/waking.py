@@ -31,7 +31,7 @@ def wake(slots: Mapping[int, Slot], factor: float, backend: CompressedBackend) -
                 square,
                 zlib.compress(np.packbits((gradients != 0).cpu().numpy()).tobytes()),
             )
-    everyone = backend._gather_objects(mine)
+    everyone = backend.gather_objects(mine)
     for index, slot in slots.items():
         reports = [theirs[index] for theirs in everyone if index in theirs]
         if not reports:

@@ -64,11 +64,11 @@ class ZeroOneAdam(CompressedOptimizer):
         if not (slots := self._apart()):
             return
         written = bytes(slot.state.pop("written", False) for slot in slots)
-        everyone = self._backend._gather_bytes(written, slots[0].param.device)
+        everyone = self._backend.gather_bytes(written, slots[0].param.device)
         for slot, *anywhere in zip(slots, *everyone, strict=True):
             if any(anywhere):  # one bit could not carry what the user has written
-                self._backend._exact_mean(slot.momentum)
-                self._backend._exact_mean(slot.work.copy_(slot.weight()))
+                self._backend.exact_mean(slot.momentum)
+                self._backend.exact_mean(slot.work.copy_(slot.weight()))
                 slot.publish(slot.weight().copy_(slot.work))
                 slot.state["local_steps"] = 0
         if not (slots := self._apart()):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ds_accel.optim import FusedAdam, FusedAdamW
+from ds_accel.optim import Clipping, FusedAdam, FusedAdamW
+from ds_train._inspection import Groups, listed
 from ds_train._lean.optimizer import LeanAdamW
 from ds_train._offload import CPUAdam, CPULeanAdamW
 from ds_train._optimizers import checks
 from ds_train._optimizers.adapted import AdaptedOptimizer
-from ds_train._optimizers.parts import Groups, listed
 
 __all__ = ["AdaptedOptimizer", "Recipe"]
 
@@ -38,7 +38,7 @@ class Recipe:
         checks.check_class(factory)
         options = dict(options)
         self._max_grad_norm = options.pop("max_grad_norm", None)
-        FusedAdam([{"params": []}], max_grad_norm=self._max_grad_norm)  # checks the value
+        Clipping().max_grad_norm = self._max_grad_norm  # checks the value
         if factory is None and "decoupled_weight_decay" in options:
             factory, options = FusedAdam, {"weight_decay": 1e-2, **options}
         factory = factory or FusedAdamW
@@ -56,7 +56,7 @@ class Recipe:
         parts = self._make(groups)
         checks.check_parameters(parts, groups)
         if not _is_ours(parts):
-            is_plain = not (stage or has_bf16 or self._max_grad_norm)
+            is_plain = not (stage or has_bf16) and self._max_grad_norm is None
             checks.check_kind(parts, stage, is_plain)
             if stage or has_bf16:
                 checks.try_on_stand_ins(self._make, parts, groups, apart=stage > 0)
@@ -70,7 +70,7 @@ class Recipe:
             ours.max_grad_norm = self._max_grad_norm
         if stage != 1:
             return parts[0]
-        from ds_train._partitioned import PartitionedAdam
+        from ds_train._zero.partitioned import PartitionedAdam
 
         return PartitionedAdam(ours, device)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,9 +12,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from ds_accel.distributed import broadcast
-from ds_accel.optim import repair_master
+from ds_accel.optim import Clipping, FusedOptimizer, UpdateRule, repair_master
 from ds_accel.tensors import local_shard
-from ds_train._optimizers.parts import (
+from ds_train._inspection import (
     Groups,
     is_elementwise,
     kind_of,
@@ -30,7 +29,7 @@ from ds_train._process_group import position
 _MASTER = "master"
 
 
-class AdaptedOptimizer(Optimizer):
+class AdaptedOptimizer(Clipping, Optimizer):
     """Its groups and state are those of the optimizers in `parts`.
 
     At stages 2 and 3, elementwise optimizers step each rank's shard. The others need a matrix
@@ -46,8 +45,6 @@ class AdaptedOptimizer(Optimizer):
     ) -> None:
         self.parts: list[Optimizer] = []
         self.max_grad_norm = max_grad_norm
-        self.grad_norm: Tensor | None = None
-        self.step_skipped = False
         self.steps_shards = stage >= 2 and is_elementwise(parts)
         self._make, self._has_owners = make, stage >= 1 and not self.steps_shards
         self._owners: dict[Tensor, int] = {}
@@ -56,13 +53,27 @@ class AdaptedOptimizer(Optimizer):
         self.parts = parts
         self._adopt()
 
+    # What checkpoints ask
+
+    keeps_masters_apart = True  # the parts see float32 stand-ins, and encode state as they step
+
     @property
-    def kind(self) -> str:
+    def state_kind(self) -> str:
         return kind_of(self.parts)
 
     def holds(self, param: Tensor) -> bool:
         """Whether this rank has state for the parameter."""
         return self._owners.get(param, position()[0]) == position()[0]
+
+    def holds_whole(self, param: Tensor) -> bool:
+        return not self.steps_shards
+
+    def rule_for(self, param: Tensor, group: dict[str, Any]) -> UpdateRule | None:
+        for part in self.parts:
+            members = (member for own in part.param_groups for member in own["params"])
+            if isinstance(part, FusedOptimizer) and any(param is member for member in members):
+                return part.rule_for(param, group)
+        return None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.parts) == 1:
@@ -106,7 +117,7 @@ class AdaptedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         private = ("_make", "_has_owners", "_owners", "_loads")
-        public = ("parts", "max_grad_norm", "grad_norm", "step_skipped", "steps_shards")
+        public = ("parts", "max_grad_norm", "steps_shards")
         return {**super().__getstate__(), **{key: vars(self)[key] for key in (*private, *public)}}
 
     def _adopt(self) -> None:
@@ -132,9 +143,8 @@ class AdaptedOptimizer(Optimizer):
 
     def _clip(self, params: list[Tensor]) -> bool:
         """Whether to go on with the step."""
-        self.grad_norm, self.step_skipped = None, False
         if self.max_grad_norm is None or not params:
-            return True
+            return bool(self.clip_factor(None))
         grads: list[Any] = [param.grad for param in params]
         values = [
             grad.coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads
@@ -143,12 +153,9 @@ class AdaptedOptimizer(Optimizer):
         squares = torch.stack(norms).square().sum()
         if isinstance(grads[0], DTensor):
             dist.all_reduce(squares)
-        self.grad_norm = squares.sqrt()
-        norm = float(self.grad_norm)
-        self.step_skipped = not math.isfinite(norm)
-        if not self.step_skipped and norm > self.max_grad_norm:
+        if (factor := self.clip_factor(squares)) < 1:
             for grad in grads:
-                local_shard(grad).mul_(self.max_grad_norm / (norm + 1e-6))
+                local_shard(grad).mul_(factor)
         return not self.step_skipped
 
     def _update(self, params: list[Tensor]) -> None:

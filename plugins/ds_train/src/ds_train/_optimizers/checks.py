@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ds_train._onebit.base import CompressedOptimizer
-from ds_train._optimizers.parts import (
+import ds_accel
+from ds_train._inspection import (
     Groups,
     is_elementwise,
     kind_of,
@@ -20,8 +20,9 @@ from ds_train._optimizers.parts import (
     standing_in,
     with_inner,
 )
+from ds_train._onebit.base import CompressedOptimizer
 
-_SIDE, _STEPS = 6, 3  # of the trial
+_SIDES, _STEPS = (6, 128), 3  # of the trial; the larger is for optimizers that work in blocks
 
 
 def check_parameters(parts: list[Optimizer], groups: Groups) -> None:
@@ -65,13 +66,21 @@ def try_on_stand_ins(
     if is_elementwise(parts):
         return
     with torch.random.fork_rng([]):
-        try:
-            expected = _trial(make, groups, None)
-        except Exception:
-            return  # it needs its real shapes or its real device, so this cannot tell
+        for side in _SIDES:
+            try:
+                expected = _trial(make, groups, side, None)
+                break
+            except Exception as error:
+                if apart and side == _SIDES[-1]:
+                    raise ValueError(
+                        f"{kind_of(parts)} cannot be tried on small tensors ({error!r}), so it is "
+                        "not known to be right on shards; use stage 0"
+                    ) from error
+        else:
+            return
         try:
             lots = 2 if apart else 1
-            actual = [_trial(make, groups, slice(first, None, lots)) for first in range(lots)]
+            actual = [_trial(make, groups, side, slice(first, None, lots)) for first in range(lots)]
         except Exception as error:
             raise ValueError(_refusal(parts, apart)) from error
     for index, moved in enumerate(expected):
@@ -88,18 +97,22 @@ def _refusal(parts: list[Optimizer], apart: bool) -> str:
 
 
 def _trial(
-    make: Callable[[Groups], list[Optimizer]], groups: Groups, lot: slice | None
+    make: Callable[[Groups], list[Optimizer]], groups: Groups, side: int, lot: slice | None
 ) -> list[Tensor]:
     """How far each parameter moves."""
     torch.default_generator.manual_seed(0)
+    device = "cpu" if side == _SIDES[0] else ds_accel.get_accelerator().device()
 
     def small(param: Tensor) -> Tensor:
-        return nn.Parameter(0.01 * torch.randn([min(n, _SIDE) for n in param.shape], device="cpu"))
+        values = 0.01 * torch.randn([min(n, side) for n in param.shape], device="cpu")
+        return nn.Parameter(values.to(device))
 
     groups = [{**group, "params": list(map(small, group["params"]))} for group in groups]
     params = _parameters(groups)
     starts = [param.detach().clone() for param in params]
-    grads = [[torch.randn_like(param) + 1 for param in params] for _ in range(_STEPS)]
+    grads = [
+        [torch.randn(p.shape, device="cpu").to(device) + 1 for p in params] for _ in range(_STEPS)
+    ]
     parts = make(groups)
     check_parameters(parts, groups)
     stand_ins = {p: p if lot is None else p.detach().clone() for p in params[lot or slice(None)]}

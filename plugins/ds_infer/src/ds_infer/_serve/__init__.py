@@ -1,0 +1,1 @@
+"""`ds-accel serve`: the engine behind OpenAI's protocol."""

@@ -1,0 +1,43 @@
+"""Every private name of torch and transformers that this package uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_accel.private_api import missing
+
+IMPLEMENTATIONS = {"attention": "_attn_implementation", "experts": "_experts_implementation"}
+
+
+def hook_tables(module: nn.Module | None, passes: tuple[str, ...]) -> list[dict[Any, Any]]:
+    """A module's hooks, or with None those for all modules. Nothing public shows them."""
+    owner, prefix = (nn.modules.module, "_global") if module is None else (module, "")
+    try:
+        return [getattr(owner, f"{prefix}_{p}{pre}_hooks") for p in passes for pre in ("", "_pre")]
+    except AttributeError as error:
+        raise missing(f"torch.nn.Module's {error.name}", "fusing") from None
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the names of the tensors that `from_pretrained` would not round."""
+    return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []
+
+
+def may_be_missing(model: Any) -> list[str]:
+    return list(getattr(model, "_keys_to_ignore_on_load_missing", None) or [])
+
+
+def recompute_buffers(model: Any) -> None:
+    """As `from_pretrained` does, since tables that were built in 16 bits are less exact."""
+    for module in model.modules():
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if module._non_persistent_buffers_set and not has_weights:
+            model._init_weights(module)
+
+
+def mark_loaded(tensor: Any) -> None:
+    """Or a transformers model that is built around this one would draw it anew."""
+    tensor._is_hf_initialized = True

@@ -1,0 +1,5 @@
+"""Llama and SmolLM2."""
+
+from ds_models.family import Family
+
+FAMILY = Family("llama", "LlamaModel")

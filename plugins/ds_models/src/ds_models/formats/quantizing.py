@@ -1,0 +1,157 @@
+"""Replacing a model's float matrices with quantized ones, a layer at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+import ds_accel
+from ds_accel.contracts import op_named
+from ds_models import families, stock
+from ds_models.family import Family
+from ds_models.formats import FORMATS, state_dicts
+from ds_models.formats.modules import (
+    Layout,
+    QuantizedEmbedding,
+    QuantizedExperts,
+    QuantizedLinear,
+    QuantizedModule,
+    as_rows,
+    refuse_saving,
+)
+from ds_models.formats.panels import LARGEST_WEIGHT
+
+_HEAD_FORMAT = "int8"  # every logit's error goes straight into the output
+
+
+def check_format(format: object) -> None:
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(f'quantize must be "int8", "int4" or None, not {format!r}')
+
+
+def check_model(model: Any) -> None:
+    if any(isinstance(module, QuantizedModule) for module in model.modules()):
+        raise ValueError("the model is already quantized")
+    embedding, head = model.get_input_embeddings(), getattr(model, "lm_head", None)
+    if not stock.is_lookup(embedding):
+        kind = type(embedding).__name__
+        raise TypeError(f"the embedding is a customized {kind}; it cannot be quantized")
+    if head is not None and (type(head) is not nn.Linear or "forward" in vars(head)):
+        raise TypeError(f"lm_head is a customized {type(head).__name__}; it cannot be quantized")
+    for name, module in {"the embedding": embedding, "lm_head": head}.items():
+        if module is not None and not isinstance(module.weight, nn.Parameter):
+            raise TypeError(f"the weight of {name} is computed, so it cannot be quantized")
+
+
+def check_weights(model: nn.Module, part: nn.Module) -> None:
+    path = next(name for name, module in model.named_modules() if module is part)
+    for name, param in part.named_parameters(path):
+        for extreme in map(float, param.detach().aminmax() if param.ndim > 1 else ()):
+            if not abs(extreme) <= LARGEST_WEIGHT:
+                raise ValueError(
+                    f"{name} has a weight of {extreme:g}; only finite weights "
+                    f"up to {LARGEST_WEIGHT:g} can be quantized"
+                )
+
+
+def quantize(
+    model: Any, format: str, device: torch.device, complete: Callable[[nn.Module], None]
+) -> None:
+    """`complete` is given each part just before it is quantized, and at last the whole model."""
+    found = families.decoder_of(model)
+    assert found is not None
+    base, family = found
+    _quantize_ends(model, device, complete)
+    for layer in getattr(base, family.layers):
+        complete(layer)
+        _quantize_layer(layer, family, format, device)
+    complete(model)
+    # Loaded weights are views of their file, all of which stays in memory while any one does.
+    for param in model.parameters():
+        if param.is_floating_point():
+            param.data = param.data.clone()
+    ds_accel.get_accelerator().empty_cache()
+    state_dicts.guard(model)
+    vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = refuse_saving
+
+
+def _quantize_ends(model: Any, device: torch.device, load: Callable[[nn.Module], None]) -> None:
+    embedding, head = model.get_input_embeddings(), getattr(model, "lm_head", None)
+    is_tied = head is not None and head.weight is embedding.weight
+    load(embedding)
+    if head is not None and is_tied:
+        load(head)
+    embedding.register_buffer("like", embedding.weight.data.new_empty(0), persistent=False)
+    _quantize(embedding, QuantizedEmbedding, _HEAD_FORMAT, device, {"weight": embedding.weight})
+    if head is not None and is_tied:
+        shared = {name: getattr(embedding, name) for name in embedding.stored()}
+        _become(head, QuantizedLinear, _HEAD_FORMAT, embedding.layouts, shared)
+    elif head is not None:
+        load(head)
+        _quantize(head, QuantizedLinear, _HEAD_FORMAT, device, {"weight": head.weight})
+
+
+def _quantize_layer(layer: Any, family: Family, format: str, device: torch.device) -> None:
+    """Routers are small and sensitive, and stay floats."""
+    stacks: dict[str, tuple[int, ...]] = {}
+    # From the shapes, since the layer may hold only one rank's share.
+    if len(family.qkv) == 1 and not family.interleaved:
+        path, attention = f"{family.attention}.{family.qkv[0]}", getattr(layer, family.attention)
+        query = as_rows(getattr(attention, family.o_proj)).shape[1]
+        stacks[path] = query, *[(len(as_rows(layer.get_submodule(path))) - query) // 2] * 2
+    if len(family.up) == 1 and family.gated:
+        stacks[f"mlp.{family.up[0]}"] = (as_rows(getattr(layer.mlp, family.down)).shape[1],) * 2
+    for path, module in layer.named_modules():
+        if type(module) in (nn.Linear, Conv1D):
+            matrices = {"weight": as_rows(module)}
+            _quantize(module, QuantizedLinear, format, device, matrices, stacks.get(path))
+        elif path == "mlp.experts":
+            matrices = {name: getattr(module, name) for name in ("gate_up_proj", "down_proj")}
+            _quantize(module, QuantizedExperts, format, device, matrices)
+
+
+def _quantize(
+    module: nn.Module,
+    kind: type[QuantizedModule],
+    format: str,
+    device: torch.device,
+    matrices: dict[str, Tensor],
+    stacked: tuple[int, ...] | None = None,
+) -> None:
+    layouts, quantize = {}, op_named(f"quantize[{format}]")
+    params: dict[str, nn.Parameter] = {}
+    for name, weight in matrices.items():
+        *experts, outputs, inputs = weight.shape
+        layouts[name] = layout = Layout(stacked or (outputs,), inputs, tuple(experts))
+        with torch.inference_mode(False):
+            made = {
+                part: nn.Parameter(torch.empty(shape, dtype=dtype, device=device), False)
+                for part, (shape, dtype) in layout.stored(name, format).items()
+            }
+        for expert in itertools.product(*map(range, experts)):
+            codes, scales = (param.data[expert].split(layout.panels) for param in made.values())
+            for index, rows in enumerate(weight.data[expert].split(layout.outputs)):
+                quantize(rows.to(device), codes=codes[index], scales=scales[index])
+        params |= made
+    _become(module, kind, format, layouts, params)
+
+
+def _become(
+    module: nn.Module,
+    kind: type[QuantizedModule],
+    format: str,
+    layouts: dict[str, Layout],
+    params: dict[str, nn.Parameter],
+) -> None:
+    """The module changes its class, so that its hooks, its bias and references to it all stay."""
+    for name in layouts:
+        delattr(module, name)
+    module.__class__ = kind
+    vars(module).update(format=format, layouts=layouts)
+    for name, param in params.items():
+        module.register_parameter(name, param)

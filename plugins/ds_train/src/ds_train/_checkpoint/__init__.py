@@ -1,0 +1,1 @@
+"""Checkpoints: their folder, their tensors and the optimizers' state."""

@@ -1,0 +1,1 @@
+"""Exports: folders of safetensors that transformers and peft open."""

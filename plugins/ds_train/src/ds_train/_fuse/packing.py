@@ -1,0 +1,77 @@
+"""The bare model's forward. transformers keeps packed sequences apart only with no cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import ds_accel
+from ds_models.stock import by_name, positional_names
+from ds_train._fuse.stock import FusedMethod, product_dtype
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _switch_on(setting: str) -> bool:
+    return bool(getattr(ds_accel.get_accelerator(), setting)())
+
+
+class PackedModel(FusedMethod):
+    wants_fast_bf16 = False
+    _switched: tuple[str, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_switched": ()}  # another process has its own settings
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._speed_up(next(module.parameters()))
+        given = by_name(module, args, kwargs)
+        positions, mask = given.get("position_ids"), given.get("attention_mask")
+        if not isinstance(positions, Tensor) or positions.shape[-1] < 2:
+            return None
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+            return None  # the caller has said who sees whom
+        wants_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
+        wants_cache |= bool(given.get("use_cache"))
+        if torch.compiler.is_compiling() and mask is None and not wants_cache:
+            return type(module).forward(module, **given | {"use_cache": False})
+        if not _is_packed(positions, mask):
+            return None
+        refuse_packing_without_positions(module, given)
+        if wants_cache:
+            raise ValueError("packed sequences cannot share a cache; leave out use_cache and cache")
+        if mask is not None:  # each padding token becomes a sequence of its own
+            follows_padding = pad(mask[:, :-1] == 0, (1, 0)) & (mask != 0)
+            if (follows_padding & (positions != 0)).any():
+                raise ValueError("a packed sequence has padding inside it")
+            given |= {"attention_mask": None, "position_ids": positions * (mask != 0)}
+        return type(module).forward(module, **given | {"use_cache": False})
+
+    def _speed_up(self, weight: Tensor) -> None:
+        """These settings hold for the whole process, so each waits until a pass needs it."""
+        needs = {
+            # Otherwise every step would fault in its activations and largest gradients anew.
+            "cache_memory": torch.is_grad_enabled(),
+            "fast_bf16": self.wants_fast_bf16 and product_dtype(weight) == torch.bfloat16,
+        }
+        for setting, is_needed in needs.items():
+            if is_needed and setting not in self._switched:
+                _switch_on(setting)
+                if not torch.compiler.is_compiling():  # where a change would compile it again
+                    self._switched += (setting,)
+
+
+def refuse_packing_without_positions(base: Any, given: dict[str, Any]) -> None:
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    if positions is None or "position_ids" in positional_names(type(base)):
+        return
+    if _is_packed(positions, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None):
+        raise ValueError(f"{type(base).__name__} cannot keep packed sequences apart; pad them")
+
+
+def _is_packed(positions: Tensor, mask: Tensor | None) -> bool:
+    """Whether positions start again at 0 after a row's first real token."""
+    real = torch.ones_like(positions) if mask is None else mask[:, -positions.shape[-1] :]
+    return bool(((positions == 0) & (real != 0) & (real.cumsum(-1) > 1)).any())

@@ -1,0 +1,1 @@
+"""`prepare`, and the ZeRO stages on torch's engines."""
