@@ -76,6 +76,7 @@ def test_weights_that_cannot_be_used(tmp_path, capsys, threads, edit, message):
 def test_a_pretrained_model_answers_on_two_ranks_and_peaks_near_its_quantized_size():
     try:
         model = AutoModelForCausalLM.from_pretrained(SMOL)
+        AutoTokenizer.from_pretrained(SMOL)  # the ranks download nothing
     except OSError:
         missing(SMOL)
     largest_layer = model.lm_head.weight.nbytes
