@@ -10,7 +10,7 @@ from ds_accel._cli import main
 from ds_accel.conformance import _accelerator
 from ds_accel.conformance._results import ContractError
 from ds_cpu._library import probe_variant, runnable_variants
-from ds_cpu_plugin import _DOT_VARIANTS
+from ds_cpu_plugin import DOT_VARIANTS
 from support.plugins import built_in_ops
 from support.processes import ROOT
 from support.quantized import PRODUCTS
@@ -25,7 +25,7 @@ def test_the_cpu_plugin_conforms_on_hardware(capsys):
     assert main(["check", "--plugin", "cpu", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     passed = {result["subject"] for result in results if result["status"] == "passed"}
-    with_dots = [variant for variant in _DOT_VARIANTS if probe_variant(variant).state == "ready"]
+    with_dots = [variant for variant in DOT_VARIANTS if probe_variant(variant).state == "ready"]
     kernels = [*product(built_in_ops(), runnable_variants()), *product(PRODUCTS, with_dots)]
     assert passed >= {f"{op} cpu-{variant} bfloat16" for op, variant in kernels}
     assert {result["where"] for result in results} == {"hardware"}

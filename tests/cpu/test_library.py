@@ -15,6 +15,12 @@ def test_the_environment_forces_a_variant(site, monkeypatch, variant):
     assert ops.selected_kernel("adam", "cpu", torch.float32) == f"cpu-{variant}"
 
 
+@pytest.mark.skipif("avx2" not in _library.runnable_variants(), reason="needs AVX2")
+def test_forcing_avx2_leaves_out_its_dot_products(site, monkeypatch):
+    monkeypatch.setenv("DS_CPU_ISA", "avx2")
+    assert ops.selected_kernel("linear[int4]", "cpu", torch.float32) == "cpu-avx2"
+
+
 @pytest.mark.parametrize("variant", ["neon" if platform.machine() == "x86_64" else "avx2", "fast"])
 def test_forcing_one_that_the_processor_lacks_raises(site, monkeypatch, variant):
     monkeypatch.setenv("DS_CPU_ISA", variant)

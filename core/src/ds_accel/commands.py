@@ -39,6 +39,18 @@ def become_a_rank(
         os.execv(sys.executable, [sys.executable, *launch, parser.prog.split()[-1], *escaped])
 
 
+def fit_threads() -> None:
+    """torch starts a thread for each of the machine's cores, whatever a container allows."""
+    import torch
+
+    from ds_accel import get_accelerator
+    from ds_accel.host import HostAccelerator
+
+    accelerator = get_accelerator()
+    if isinstance(accelerator, HostAccelerator) and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), accelerator.core_count()))
+
+
 def decoding(file: io.BufferedReader) -> io.TextIOWrapper:
     """UTF-8, or what a byte-order mark names. Bad bytes come through, to be named by their line."""
     start = file.peek(4)

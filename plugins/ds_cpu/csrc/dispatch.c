@@ -21,6 +21,11 @@ static int has_avx2(void) {
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
+static int has_avx_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+}
+
 static int has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -34,6 +39,7 @@ static int has_avx512(void) {
 DS_EXPORT int ds_can_run(const char *variant) {
 #if defined(__x86_64__)
     if (!strcmp(variant, "avx2")) return has_avx2();
+    if (!strcmp(variant, "avx2-vnni")) return has_avx2() && has_avx_vnni();
     if (!strcmp(variant, "avx512")) return has_avx512();
     if (!strcmp(variant, "avx512-vnni")) return has_avx512() && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)

@@ -28,6 +28,11 @@ DS_INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)_mm512_max_epi32((
 DS_INLINE bvec low_bytes(ivec x) { return (bvec)_mm512_cvtepi32_epi8((__m512i)x); }
 
 #elif defined(DS_ISA_AVX2)
+enum { HAS_DOTS = 1, DOTS_ARE_UNSIGNED = 1 };
+DS_INLINE ivec add_dots(ivec sums, uvec codes, ivec x) { /* without the prefix it would be AVX-512's */
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(x));
+    return sums;
+}
 DS_INLINE svec nibble_pairs(uvec codes, ivec x) { return (svec)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x); }
 DS_INLINE svec signed_pairs(uvec codes, ivec x) {
     __m256i w = (__m256i)codes;
@@ -66,7 +71,7 @@ DS_INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)choose_bits(a > b,
 DS_INLINE bvec low_bytes(ivec x) { return __builtin_convertvector(x, bvec); }
 #endif
 
-#if !defined(DS_ISA_AVX512) && !defined(DS_ISA_NEON)
+#if LANES == 4 && !defined(DS_ISA_NEON)
 enum { HAS_DOTS = 0, DOTS_ARE_UNSIGNED = 0 };
 DS_INLINE ivec add_dots(ivec sums, uvec codes, ivec x) { return sums + add_halves(signed_pairs(codes, x)); }
 #endif

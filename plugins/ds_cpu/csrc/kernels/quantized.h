@@ -47,10 +47,12 @@ DS_INLINE void rotate_group(vec x[GROUP / LANES]) {
     }
 }
 
-/* One group of one row of x, rotated and rounded to 8 bits. `sum` is that of the codes. */
+/* One group of one row of x, rotated and rounded to 8 bits. */
 typedef struct {
     int32_t codes[GROUP / 4];
-    float scale, sum;
+    int32_t start; /* of a sum of dot products */
+    float scale;
+    float shift; /* with dot products, ROUNDER times -scale; otherwise the sum of the codes */
 } rounded_group;
 
 enum { QUANTIZED_TOKENS = 128 }; /* rows of x that are taken at a time */

@@ -42,26 +42,42 @@ DS_INLINE float largest_magnitude(const vec x[GROUP / LANES]) {
     return ((vec)most)[0];
 }
 
-DS_INLINE void round_group(vec x[GROUP / LANES], rounded_group *out) {
+DS_INLINE int uses_dots(const product *p) { return HAS_DOTS && p->a.may_dot; }
+
+/* Dot products take a 4-bit code as 4 * code + LIFT - 4 * zero, so that the zero point costs nothing. */
+enum { LIFT = 63 };
+
+/* A sum of dot products starts from ROUNDER's bits, so it can be read as a float with no conversion.
+ * Without its last two bits, the scale times ROUNDER is exact, and can be taken away again. */
+DS_INLINE void prepare_for_dots(int bits, float sum, rounded_group *out) {
+    const int32_t offset = bits == 4 ? LIFT : 128 * DOTS_ARE_UNSIGNED;
+    out->start = ((ivec)splat(ROUNDER - offset * sum))[0];
+    out->scale = ((vec)((ivec)splat(out->scale) & ~3))[0] * (bits == 4 ? 0.25f : 1);
+    out->shift = -ROUNDER * out->scale;
+}
+
+DS_INLINE void round_group(const product *p, vec x[GROUP / LANES], rounded_group *out) {
     rotate_group(x);
     const float most = largest_magnitude(x), safe = most < 0x1p-100f ? 0x1p-100f : most;
     const float inverse = 127 / safe;
-    vec sum = {0};
+    vec sums = {0};
     for (int k = 0; k < GROUP / LANES; k++) {
         vec shifted = x[k] * inverse + ROUNDER;
         bvec codes = low_bytes((ivec)shifted);
         memcpy((char *)out->codes + k * LANES, &codes, LANES);
-        sum += shifted - ROUNDER;
+        sums += shifted - ROUNDER;
     }
-    out->sum = lane_sum(sum);
-    out->scale = out->sum == out->sum ? safe * (1.0f / 127) : NAN; /* an infinity times 0 was a NaN */
+    const float sum = out->shift = lane_sum(sums);
+    out->scale = sum == sum ? safe * (1.0f / 127) : NAN; /* an infinity times 0 was a NaN */
+    if (uses_dots(p)) prepare_for_dots(p->a.bits, sum, out);
 }
 
-static __attribute__((noinline)) void round_last_group(const void *row, int dtype, int64_t at,
-                                                       int64_t inputs, rounded_group *out) {
+static __attribute__((noinline)) void round_last_group(const product *p, const void *row, int dtype,
+                                                       int64_t at, rounded_group *out) {
+    const int64_t inputs = p->a.inputs;
     vec x[GROUP / LANES] = {0};
     for (int k = 0; at < inputs; k++, at += LANES) x[k] = load(row, dtype, at, ds_min(LANES, inputs - at));
-    round_group(x, out);
+    round_group(p, x, out);
 }
 
 DS_INLINE void round_row(const product *p, int dtype, int64_t row) {
@@ -72,17 +88,15 @@ DS_INLINE void round_row(const product *p, int dtype, int64_t row) {
     for (; at + GROUP <= inputs; at += GROUP, out += height) {
         vec x[GROUP / LANES];
         for (int k = 0; k < GROUP / LANES; k++) x[k] = load(source, dtype, at + k * LANES, LANES);
-        round_group(x, out);
+        round_group(p, x, out);
     }
-    if (at < inputs) round_last_group(source, dtype, at, inputs, out);
+    if (at < inputs) round_last_group(p, source, dtype, at, out);
 }
 
 static void round_rows(const void *context, int64_t row, int64_t end) {
     const product p = *(const product *)context;
     for (; row < end; row++) FOR_DTYPE(p.a.dtype, D, round_row(&p, D, row))
 }
-
-DS_INLINE uvec load_codes(const uint8_t *at) { return (uvec)load(at, DS_F32, 0, LANES); }
 
 /* Adds four columns. Without dot products, a whole group of 4-bit products fits in 16 bits. */
 DS_INLINE ivec add_columns(int bits, int dots, ivec sums, uvec codes, ivec x) {
@@ -92,28 +106,41 @@ DS_INLINE ivec add_columns(int bits, int dots, ivec sums, uvec codes, ivec x) {
     return kept_in_order(sums);
 }
 
-/* Hardware prefetchers stop at each 4 KiB page. This distance was the best of those measured. */
-DS_INLINE void fetch_group(int bits, int into_l2, const uint8_t *codes, const uint16_t *scales) {
-    if (into_l2) {
-        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + 1024, 0, 2);
-        __builtin_prefetch((const char *)scales + 256, 0, 2);
+/* Hardware prefetchers stop at each 4 KiB page. These distances were the best of those measured: a
+ * tall tile reads fewer streams, so each must run further ahead. A Zen 4 reads memory up to a third
+ * faster into L2, but tall tiles lose as much if their weights are not in L1. */
+DS_INLINE void fetch_group(int bits, int height, const uint8_t *codes, const uint16_t *scales) {
+    const int distance = height > 2 ? 2560 : 1024;
+    if (height <= (LANES == 16 ? 2 : 1) && ds_is_amd) {
+        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + distance, 0, 2);
+        __builtin_prefetch((const char *)scales + distance / 4, 0, 2);
     } else {
-        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + 1024);
-        __builtin_prefetch((const char *)scales + 256);
+        for (int line = 0; line < bits; line++) __builtin_prefetch(codes + line * LINE + distance);
+        __builtin_prefetch((const char *)scales + distance / 4);
     }
 }
 
-/* A Zen 4 reads memory up to a third faster into L2. Taller tiles are limited by arithmetic, and
- * lose as much if their weights are not in L1. */
-DS_INLINE int fetches_into_l2(int height) { return height <= (LANES == 16 ? 4 : 1) && ds_is_amd; }
+DS_INLINE uvec load_weights(int bits, int dots, const uint8_t *at, int is_high, uvec word) {
+    const uvec codes = (uvec)load(at, DS_F32, 0, LANES);
+    if (bits == 8) return dots && DOTS_ARE_UNSIGNED ? codes : codes ^ 0x80808080;
+    if (!dots) return (is_high ? codes >> 4 : codes) & 0x0f0f0f0f;
+    return ((is_high ? codes >> 2 : codes << 2) & 0x3c3c3c3c) + (~word & LIFT) * 0x01010101;
+}
+
+DS_INLINE vec add_group(int bits, int dots, vec total, ivec sums, const rounded_group *x, uvec word) {
+    if (dots) return fused(fused((vec)sums, splat(x->scale), splat(x->shift)), scale_of(bits, word), total);
+    vec dot = to_floats(bits == 4 ? add_halves((svec)sums) : sums);
+    if (bits == 4) dot = fused(-zero_of(bits, word), splat(x->shift), dot);
+    return fused(dot, scale_of(bits, word) * x->scale, total);
+}
 
 /* `height` rows of x, times `width` vectors of outputs, which lie in `panels` from vector `first`. */
 DS_INLINE void multiply_tile(const product *p, int bits, int dots, int height, int width,
-                             const rounded_group *x, const int64_t *panels, int first,
-                             vec out[][VECTORS]) {
-    const int is_signed = bits == 8 && !(dots && DOTS_ARE_UNSIGNED);
-    const int into_l2 = fetches_into_l2(height);
+                             int64_t row, const int64_t *panels, int first, vec out[][VECTORS]) {
     const int64_t groups = p->groups;
+    const rounded_group *x = p->rounded + row * groups;
+    /* Each tile of rows fetches a part of the next panel, while this one is in the cache. */
+    const int64_t upcoming = (groups * bits + row / TALLEST % bits) * LINE;
     const uint8_t *codes[VECTORS];
     const uint16_t *scales[VECTORS];
     vec totals[TALLEST][VECTORS];
@@ -126,35 +153,30 @@ DS_INLINE void multiply_tile(const product *p, int bits, int dots, int height, i
     }
     for (int64_t group = 0; group < groups; group++, x += height) {
         ivec sums[TALLEST][VECTORS];
+        uvec words[VECTORS];
         UNROLLED for (int n = 0; n < width; n++) {
-            if (n % PER_PANEL == 0)
-                fetch_group(bits, into_l2, codes[n] + group * bits * LINE, scales[n] + group * PANEL_ROWS);
-            UNROLLED for (int m = 0; m < height; m++) sums[m][n] = (ivec){0};
+            const uint8_t *own = codes[n] + group * bits * LINE;
+            if (n % PER_PANEL == 0) fetch_group(bits, height, own, scales[n] + group * PANEL_ROWS);
+            if (n % PER_PANEL == 0 && height == TALLEST) __builtin_prefetch(own + (row ? upcoming : 0), 0, 2);
+            hvec stored;
+            memcpy(&stored, scales[n] + group * PANEL_ROWS, sizeof stored);
+            words[n] = extend(stored);
+            UNROLLED for (int m = 0; m < height; m++) sums[m][n] = (ivec){0} + (dots ? x[m].start : 0);
         }
         UNROLLED for (int step = 0; step < 8; step++) {
             const int line = bits == 8 ? step : step / 2, is_high = bits == 4 && step % 2;
             uvec weights[VECTORS];
-            UNROLLED for (int n = 0; n < width; n++) {
-                weights[n] = load_codes(codes[n] + (group * bits + line) * LINE);
-                if (bits == 4) weights[n] = (is_high ? weights[n] >> 4 : weights[n]) & 0x0f0f0f0f;
-                if (is_signed) weights[n] ^= 0x80808080;
-            }
+            UNROLLED for (int n = 0; n < width; n++)
+                weights[n] = load_weights(bits, dots, codes[n] + (group * bits + line) * LINE, is_high, words[n]);
             UNROLLED for (int m = 0; m < height; m++) {
                 ivec four = (ivec){0} + x[m].codes[line + 4 * is_high];
                 UNROLLED for (int n = 0; n < width; n++)
                     sums[m][n] = add_columns(bits, dots, sums[m][n], weights[n], four);
             }
         }
-        UNROLLED for (int n = 0; n < width; n++) {
-            hvec stored;
-            memcpy(&stored, scales[n] + group * PANEL_ROWS, sizeof stored);
-            vec scale = scale_of(bits, extend(stored)), minus_zero = -zero_of(bits, extend(stored));
-            UNROLLED for (int m = 0; m < height; m++) {
-                vec dot = to_floats(bits == 4 && !dots ? add_halves((svec)sums[m][n]) : sums[m][n]);
-                if (!is_signed) dot = fused(minus_zero, splat(x[m].sum), dot);
-                totals[m][n] = fused(dot, scale * x[m].scale, totals[m][n]);
-            }
-        }
+        UNROLLED for (int m = 0; m < height; m++)
+            UNROLLED for (int n = 0; n < width; n++)
+                totals[m][n] = add_group(bits, dots, totals[m][n], sums[m][n], &x[m], words[n]);
     }
     for (int m = 0; m < height; m++)
         for (int n = 0; n < width; n++) out[m][first + n] = totals[m][n];
@@ -165,7 +187,7 @@ DS_INLINE void multiply_strands(const product *p, int bits, int dots, int height
     const int width = ds_min(VECTORS, 2 * TALLEST / height);
 #pragma GCC unroll 1
     for (int first = 0; first < strands * PER_PANEL; first += width)
-        multiply_tile(p, bits, dots, height, width, p->rounded + row * p->groups, panels, first, out);
+        multiply_tile(p, bits, dots, height, width, row, panels, first, out);
 }
 
 DS_INLINE void multiply_rows(const product *p, int bits, int dots, int64_t row, const int64_t *panels,
@@ -193,7 +215,7 @@ static __attribute__((noinline)) void store_tile(const product *p, int64_t row, 
 static void multiply_share(const product p, int64_t share) {
     const int64_t count = panels_in(p.a.outputs), begin = count * share / p.threads, end = count * (share + 1) / p.threads;
     const int64_t gap = (end - begin + STRANDS - 1) / STRANDS;
-    const int dots = HAS_DOTS && p.a.may_dot;
+    const int dots = uses_dots(&p);
     for (int64_t first; (first = begin + atomic_fetch_add(&p.shares[share].claimed, 1)) < begin + gap;) {
         const int strands = (end - first + gap - 1) / gap;
         int64_t panels[STRANDS]; /* any beyond `strands` repeat the last, and are dropped */

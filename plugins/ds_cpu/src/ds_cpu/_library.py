@@ -54,7 +54,8 @@ def probe_device() -> Probe:
 def probe_variant(variant: str) -> Probe:
     """It may name an extension too, as "avx512-vnni" does."""
     forced = forced_variant()
-    if forced not in (None, variant.partition("-")[0]):
+    # Whoever forces AVX2 means the processors that have nothing newer.
+    if forced and (forced != variant.partition("-")[0] or variant == "avx2-vnni"):
         return Probe.absent(f"{VARIANT_VARIABLE}={forced} is set")
     if not library().ds_can_run(variant.encode()):
         return Probe.absent(f"this processor lacks {variant}")

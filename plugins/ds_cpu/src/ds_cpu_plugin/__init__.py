@@ -14,8 +14,10 @@ VARIANTS = {  # slowest first
     "aarch64": ("baseline", "neon"),
 }.get(platform.machine(), ("baseline",))
 
-# The best variant, with its extension for dot products of bytes
-_DOT_VARIANTS = {"x86_64": ("avx512-vnni",), "aarch64": ("neon-dot",)}.get(platform.machine(), ())
+# Variants with an extension for dot products of bytes
+DOT_VARIANTS = {"x86_64": ("avx2-vnni", "avx512-vnni"), "aarch64": ("neon-dot",)}.get(
+    platform.machine(), ()
+)
 OPS = (
     *("adam", "bare_adam", "lean_adamw", "packbits", "unpackbits", "compress_signs"),
     *("average_signs", "linear", "layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm"),
@@ -26,8 +28,8 @@ OPS = (
 _QUANTIZED_OPS = {  # with their formats and variants
     "quantize": (("int8", "int4"), VARIANTS),
     "embedding": (("int8",), VARIANTS),
-    "linear": (("int8", "int4"), VARIANTS + _DOT_VARIANTS),
-    "gated_experts": (("int8", "int4"), VARIANTS + _DOT_VARIANTS),
+    "linear": (("int8", "int4"), VARIANTS + DOT_VARIANTS),
+    "gated_experts": (("int8", "int4"), VARIANTS + DOT_VARIANTS),
 }
 
 

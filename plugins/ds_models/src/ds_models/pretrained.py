@@ -66,9 +66,7 @@ class Pretrained:
     @property
     def notes(self) -> list[str]:
         """What a command tells its user."""
-        kind = self.config.model_type
-        unfused = f"{kind} is not a fused family, so its layers run on transformers' own code"
-        return [] if self.family else [unfused]
+        return families.notes_on(self.config)
 
     @functools.cached_property
     def files(self) -> WeightFiles:

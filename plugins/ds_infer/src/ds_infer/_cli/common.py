@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 import warnings
 from typing import TextIO
 
 import torch
 
-import ds_accel
-from ds_accel.commands import printable
-from ds_accel.host import HostAccelerator
+from ds_accel.commands import fit_threads, printable
 from ds_infer._engine.engine import Engine
 from ds_infer._engine.vocabulary import Vocabulary
 from ds_models import hub
@@ -26,9 +23,7 @@ def vocabulary_of(pretrained: Pretrained) -> Vocabulary:
 
 
 def start_engine(pretrained: Pretrained, options: argparse.Namespace, ranks: int = 1) -> Engine:
-    accelerator = ds_accel.get_accelerator()
-    if isinstance(accelerator, HostAccelerator) and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), accelerator.core_count()))
+    fit_threads()
     with warnings.catch_warnings(), hub.using(pretrained.name):
         warnings.filterwarnings("ignore", ".*runs on transformers' own code")
         engine = Engine(

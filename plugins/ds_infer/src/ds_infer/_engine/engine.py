@@ -136,7 +136,7 @@ class Engine:
         detokenizer = None
         if vocabulary.has_tokenizer or chosen.stops:
             before = [] if is_chat else tokens  # whose last word a reply may go on with
-            detokenizer = Detokenizer(vocabulary.decode, vocabulary.special, before)
+            detokenizer = Detokenizer(vocabulary, before)
         seed = self._seeds.getrandbits(64) if chosen.seed is None else chosen.seed
         ends = () if chosen.ignore_eos else vocabulary.ends(is_chat)
         sampler = Sampler(chosen, tokens, seed, grammar)

@@ -33,9 +33,8 @@ class Served:
     def examine(self) -> None:
         """Whatever the kernels would not compute runs on the model's own code."""
         model, self.fused = self.model, None
-        kind = model.config.model_type
         if not families.of_config(model.config):
-            self.notes = [f"{kind} is not a fused family, so it runs on transformers' own code"]
+            self.notes = families.notes_on(model.config)
             return
         try:
             base, family = _stock.decoder_of(model)

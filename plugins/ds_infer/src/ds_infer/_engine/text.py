@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
+
+from ds_infer._engine.vocabulary import Vocabulary
 
 _CONTEXT = 8  # tokens: enough for any character, and for a space that depends on what came before
 
@@ -10,12 +12,10 @@ _CONTEXT = 8  # tokens: enough for any character, and for a space that depends o
 class Detokenizer:
     """It holds back a token that ends within a character."""
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], hidden: Collection[int], before: list[int]
-    ) -> None:
-        self._decode, self._hidden = decode, hidden
-        self._window = [token for token in before[-_CONTEXT:] if token not in hidden]
-        self._given = len(self._window)  # of the window's tokens
+    def __init__(self, vocabulary: Vocabulary, before: list[int]) -> None:
+        self._decode, self._spell = vocabulary.decode, vocabulary.spell
+        self._hidden = hidden = vocabulary.special
+        self._keep([token for token in before[-_CONTEXT:] if token not in hidden])
 
     def add(self, token: int) -> str:
         if token in self._hidden:
@@ -24,12 +24,16 @@ class Detokenizer:
         text = self.rest()
         if text.endswith("\ufffd") and len(self._window) < self._given + _CONTEXT:
             return ""
-        self._window = self._window[self._given :]
-        self._given = len(self._window)
+        self._keep(self._window[self._given :])
         return text
 
+    def _keep(self, given: list[int]) -> None:
+        """These tokens, whose text is out already, are the context of the next."""
+        self._window, self._given = given, len(given)
+        self._known = self._spell(given[0]) if len(given) == 1 else self._decode(given)
+
     def rest(self) -> str:
-        known, whole = self._decode(self._window[: self._given]), self._decode(self._window)
+        known, whole = self._known, self._decode(self._window)
         if whole.startswith(known):
             return whole[len(known) :]
         # Some decoders spoil a whole run of bytes for one that is out of place.

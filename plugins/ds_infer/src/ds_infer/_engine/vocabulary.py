@@ -23,6 +23,7 @@ class Vocabulary:
         self._tokenizer, self.words, self._stop_ids = tokenizer, words, stop_ids
         self._format: tuple[date, ChatFormat] | None = None
         self._lock = threading.Lock()
+        self.spell = functools.cache(lambda token: self.decode([token]))
         self.has_tokenizer = tokenizer is not None
 
     @property

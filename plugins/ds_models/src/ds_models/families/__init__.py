@@ -44,6 +44,11 @@ def of_config(config: Any) -> Family | None:
     return family if family and config.model_type in (family.model_type, *family.wrappers) else None
 
 
+def notes_on(config: Any) -> list[str]:
+    unfused = f"{config.model_type} is not a fused family, so it runs on transformers' own code"
+    return [] if of_config(config) else [unfused]
+
+
 def of_class(kind: type) -> Family | None:
     """The family whose code defines this class, or a class that it derives from."""
     homes = {each.__module__ for each in kind.__mro__}

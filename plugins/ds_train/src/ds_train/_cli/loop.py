@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +17,7 @@ from torch import nn
 import ds_accel
 import ds_train
 from ds_accel import DsAccelError, distributed, ops
-from ds_accel.host import HostAccelerator
+from ds_accel.commands import fit_threads
 from ds_train._cli.footprint import reserve_disk, size_text
 from ds_train._cli.interruption import deferring_signals
 from ds_train._cli.optimizers import set_up
@@ -36,9 +35,7 @@ _LEAST_SECONDS_UNSAVED, _TRAINED_FOR_EACH_SAVED = 120, 40  # the second is a rat
 
 @contextlib.contextmanager
 def as_a_rank() -> Iterator[None]:
-    accelerator = ds_accel.get_accelerator()
-    if isinstance(accelerator, HostAccelerator) and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), accelerator.core_count()))
+    fit_threads()
     distributed.init_process_group()
     try:
         yield
