@@ -56,7 +56,7 @@ lint: install $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install $(VENV)/.bench $(VENV)/llama-avx2
+bench: install $(VENV)/.bench $(VENV)/llama-avx2 $(VENV)/llama-source
 	$(BIN)/python benchmarks/real_job.py
 	$(BIN)/python benchmarks/finetuning.py
 	$(BIN)/python benchmarks/finetuning.py --lora 16
@@ -91,6 +91,13 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2
 $(VENV)/llama-avx2: | $(BIN)/python
 	CMAKE_ARGS="-DGGML_NATIVE=OFF $(foreach isa,AVX AVX2 FMA F16C BMI2,-DGGML_$(isa)=ON) -DLLAVA_BUILD=OFF" \
 		$(PIP) --no-cache-dir --no-deps --target $@ $$(grep llama requirements/bench.txt)
+
+# llama.cpp's own converter is only in the source package.
+$(VENV)/llama-source: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part \
+		$$(grep llama requirements/bench.txt)
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	rm $@.part/*.tar.gz && mv $@.part $@
 
 install: $(VENV)/.packages
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 
 from harness import AVX2_ONLY
 
-PEERS = ("fp32", "autocast", "compiled")
+PEERS = ("fp32", "autocast", "compiled", "bf16")
 OURS = ("ds-accel", "ds-accel-adamw", "ds-accel-fp32")
 PRODUCTS = "products"
 HOPELESS = 4  # times the fastest contender's step, beyond which one timing is enough
@@ -99,7 +99,7 @@ def peers_in_reach() -> tuple[str, ...]:
 
     import ds_accel
 
-    return PEERS if torch.bfloat16 in ds_accel.get_accelerator().native_dtypes() else PEERS[:1]
+    return PEERS[:3] if torch.bfloat16 in ds_accel.get_accelerator().native_dtypes() else PEERS[:1]
 
 
 def main() -> None:
@@ -112,6 +112,7 @@ def main() -> None:
     add("--ranks", type=int, default=1)
     add("--stage", type=int, default=0, help="ours; the peers use DDP")
     add("--lora", type=int, metavar="RANK")
+    add("--no-optimizer", action="store_true", help="the forward and backward passes alone")
     add("--loss-alone", action="store_true", help="beside torch's linear_cross_entropy")
     add("--chunked", action="store_true", help="give that its options for saving memory")
     add("--rounds", type=int, default=5)

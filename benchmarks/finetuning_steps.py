@@ -28,7 +28,7 @@ def build(name: str, options: argparse.Namespace) -> Step:
     torch.manual_seed(int(os.environ["RANK"]))
     accelerator = ds_accel.get_accelerator()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
-    is_narrow = name in ("compiled", "ds-accel", "ds-accel-adamw")
+    is_narrow = name in ("compiled", "bf16", "ds-accel", "ds-accel-adamw")
     if name == "products":  # in the faster dtype
         is_narrow = torch.bfloat16 in accelerator.native_dtypes()
     dtype, device = torch.bfloat16 if is_narrow else torch.float32, accelerator.device()
@@ -42,10 +42,20 @@ def build(name: str, options: argparse.Namespace) -> Step:
         model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     if name == "products":
         return products(model, ids.numel())
+    if options.no_optimizer:
+        return passes(fuse(model) if name.startswith("ds-accel") else model, ids)
     if name.startswith("ds-accel"):
         kind = LeanAdamW if name == "ds-accel" else FusedAdamW
         return ours(model, ids, kind, options.stage)
     return stock(name, model, ids, options.ranks)
+
+
+def passes(model: nn.Module, ids: torch.Tensor) -> Step:
+    def step() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    return step
 
 
 def ours(model: nn.Module, ids: torch.Tensor, kind: type, stage: int) -> Step:

@@ -20,13 +20,22 @@ from ds_infer import Engine, accelerate
 from ds_infer._engine.sampling import Sampler
 from ds_infer._engine.settings import Settings
 from ds_infer._engine.text import StopStrings
-from support.language_models import FAMILIES, WORDS, bloom, decoder, gpt2, with_a_tower, words
+from support.language_models import (
+    FAMILIES,
+    TOWERS,
+    WORDS,
+    bloom,
+    decoder,
+    gpt2,
+    with_a_tower,
+    words,
+)
 from support.pretrained import byte_tokenizer, save_tiny_model, tiny_llama
 from support.ranks import run_ranks
 
 BUILDS = {
     **{family: lambda family=family: decoder(family) for family in FAMILIES},
-    **{kind: lambda kind=kind: with_a_tower(kind) for kind in ("gemma3", "mistral3")},
+    **{kind: lambda kind=kind: with_a_tower(kind) for kind in TOWERS},
     **{"gpt2": gpt2, "bloom": bloom},
 }
 PROMPTS = [[token + 6 for token in (words(1, n)[0] % 200).tolist()] for n in (1, 5, 70, 33)]
@@ -57,7 +66,7 @@ def test_every_family_gives_transformers_tokens(name):
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["phi3", "gemma3_text", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "qwen3_5_moe_text", "lfm2", "gpt2"])
 def test_quantized_weights_give_what_accelerate_gives(name, format):
     results = Engine(BUILDS[name](), format).generate(PROMPTS, max_new_tokens=6, logprobs=0)
     check_against(accelerate(BUILDS[name](), quantize=format), PROMPTS, results)
@@ -96,6 +105,8 @@ CROWDS = [
     *((best_variant(), name, torch.bfloat16, None) for name in ("qwen3_moe", "bloom", "olmo3")),
     *((best_variant(), "llama", torch.float32, format) for format in (None, "int4")),
     (best_variant(), "gemma3_text", torch.float16, "int8"),
+    *((best_variant(), name, torch.bfloat16, None) for name in ("qwen3_5_moe_text", "lfm3")),
+    *((best_variant(), name, torch.float32, "int4") for name in ("qwen3_5_text", "gemma4_text")),
     *((variant, "llama", torch.bfloat16, None) for variant in runnable_variants()),
 ]
 
@@ -153,10 +164,12 @@ def count_steps(engine, prompt, **settings):
     return steps, request.result()
 
 
-def test_guesses_save_steps_and_change_nothing():
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_guesses_save_steps_and_change_nothing(family):
     settings = {"max_new_tokens": 90, "logit_bias": {7: 50, 8: 50}, "logprobs": 1}
     (fewer, ours), (steps, plain) = (
-        count_steps(Engine(decoder(), speculate=on), PROMPTS[1], **settings) for on in (True, False)
+        count_steps(Engine(decoder(family), speculate=on), PROMPTS[1], **settings)
+        for on in (True, False)
     )
     assert ours == plain and fewer < 0.8 * steps == 72
 

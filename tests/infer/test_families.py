@@ -37,6 +37,12 @@ def test_padded_batches_step_by_step(family, kernel):
         ("mistral", {"sliding_window": 1}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "num_experts_per_tok": 7}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 3}),
+        ("qwen3_5_text", {"linear_num_key_heads": 6, "linear_value_head_dim": 70}),
+        ("gemma4_text", {"attention_k_eq_v": False, "enable_moe_block": False}),
+        ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+        ("gemma4_text", {"num_kv_shared_layers": 1, "use_bidirectional_attention": "vision"}),
+        ("lfm2", {"layer_types": ["full_attention", "conv", "conv"], "conv_L_cache": 5}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
     ],
 )
 def test_other_settings(family, options):
@@ -82,7 +88,8 @@ def test_a_long_prompt_and_then_tokens_until_the_cache_moves(family):
     steps = [ours(token, cache=output.cache).logits for token in ids[:, 290:].split(1, dim=1)]
     assert error(torch.cat([output.logits, *steps], dim=1), decoder(family)(ids).logits) < 1e-5
     for layer in output.cache.layers:  # a window bounds the memory too
-        assert (layer.buffers[0].shape[2] <= 128) == layer.is_sliding
+        if getattr(layer, "keys", None) is not None:
+            assert (layer.buffers[0].shape[2] <= 128) == layer.is_sliding
 
 
 @torch.no_grad()
@@ -125,7 +132,7 @@ def test_each_way_of_generating(family):
     batch, one = {"input_ids": ids, "attention_mask": mask}, {"input_ids": ids[:1]}
     helpers = [decoder(family), decoder(family)]
     for helper in helpers:  # right only now and then, so that the caches are cropped
-        helper.model.layers[1].self_attn.o_proj.weight.data *= 0.3
+        max(helper.model.layers[1].parameters(), key=torch.numel).data *= 0.3
         helper.generation_config.assistant_confidence_threshold = 0
     accelerate(helpers[0])
     for options in [
@@ -168,7 +175,7 @@ def test_a_cache_with_windows_moves_between_plain_and_accelerated_models(family,
     assert error(ours(ids[:1], cache=cache).logits, plain.logits[:1]) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral", "gemma4_text", "lfm3"])
 def test_losses_hidden_states_and_positional_arguments(family):
     ours, theirs, ids = accelerate(decoder(family)), decoder(family), words(2, 7)
     found, expected = (m(ids, labels=ids, output_hidden_states=True) for m in (ours, theirs))

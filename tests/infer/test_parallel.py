@@ -57,6 +57,8 @@ def sharded(rank):
         check_stepwise(split, whole)
         assert torch.equal(*(m.generate(prompt, max_new_tokens=4) for m in (split, whole)))
         results.append(block_bytes(split, "mlp.*(down|up)") / block_bytes(whole, "mlp.*(down|up)"))
+    for family in ("qwen3_5_moe_text", "gemma4_text", "lfm3"):
+        check_stepwise(accelerate(decoder(family), True), decoder(family))
     with pytest.raises(DsAccelError, match="different inputs"):
         split(prompt, position_ids=torch.arange(5).unsqueeze(0) + rank)
 

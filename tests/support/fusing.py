@@ -4,6 +4,7 @@ import contextlib
 import copy
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import ds_train
 from ds_accel import ops
@@ -13,6 +14,7 @@ FUSABLE = tuple(FAMILIES)
 TRAINING_OPS = (
     *("add_rms_norm", "rms_norm_backward", "rotate_heads", "gated_activation", "gated_backward"),
     *("cross_entropy_forward", "cross_entropy_backward"),
+    *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
 ATTENTION_OPS = ("attention_forward", "attention_backward")
 
@@ -50,6 +52,13 @@ def packed():
     ids = words(*positions.shape)
     labels = ids.where(positions > 0, -100)
     return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+
+
+def unpacked():
+    """The same sequences, each in a row. transformers would mix them in a recurrent layer."""
+    rows = (packed()[name][0].split([67, 1, 13]) for name in ("input_ids", "labels"))
+    ids, labels = (pad_sequence(row, True, fill) for row, fill in zip(rows, (0, -100), strict=True))
+    return {"input_ids": ids, "labels": labels}
 
 
 def results(model, batch):

@@ -22,6 +22,20 @@ EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
 HYBRID = {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+GEMMA_4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 2.0,
+    "sliding_window": 8,
+}
+GEMMA_4 |= {"vocab_size_per_layer_input": WORDS, "hidden_size_per_layer_input": 8}
+GEMMA_4 |= {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+GEMMA_4 |= {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
 TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -33,16 +47,18 @@ FAMILIES = {  # settings, and whether the loss is fused and the examples are pac
     "bloom": ({}, True, False),
     "granite": ({"logits_scaling": 3.0}, True, True),
     "cohere": ({"logit_scale": 0.5}, False, True),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, True, False),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, True, True),
     "gpt_oss": ({"num_local_experts": 4, "sliding_window": 8, **EXPERTS}, True, True),
     "qwen3_moe": ({"num_experts": 4, "moe_intermediate_size": 16, **EXPERTS}, True, True),
-    "qwen3_5": (HYBRID, True, False),
+    "qwen3_5": (HYBRID, True, True),
+    "gemma4": (GEMMA_4, True, True),
     "gemma3": ({"head_dim": 8, "sliding_window": 8}, True, True),
     "mistral3": ({"head_dim": 8, "model_type": "mistral"}, True, True),
 }
 TOWERS = {
     "qwen3_5": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
     "gemma3": TOWER | {"image_size": 32, "patch_size": 2},
+    "gemma4": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     "mistral3": TOWER | {"image_size": 32, "patch_size": 2, "model_type": "pixtral"},
 }
 HELD_OUT = ["--eval-data", "data.jsonl", "--steps", 3, "--lr", 0.01]
@@ -88,13 +104,15 @@ def test_a_whole_model_has_the_losses_and_the_architecture_of_its_base(capsys, f
     assert sorted(os.listdir("again")) == sorted(os.listdir("base"))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_moe", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_moe", "qwen3_5", "gemma4", "lfm2"])
 def test_an_adapter_reloads_merges_and_trains_further(capsys, family):
     kind = save(family)
     trained = report(capsys, job("base", *HELD_OUT, "--lora", 2))["held_out_loss"]
     tensors = load_file("out/adapter_model.safetensors")
     assert all(t.any() for t in tensors.values()) and not any("vis" in name for name in tensors)
-    assert any("experts" in name for name in tensors) == (family in ("gpt_oss", "qwen3_moe"))
+    assert any("experts" in name for name in tensors) == (
+        family in ("gpt_oss", "qwen3_moe", "gemma4")
+    )
     assert trained["3"] == loss_of(PeftModel.from_pretrained(kind.from_pretrained("base"), "out"))
     auto = AutoPeftModel if family == "qwen3_5" else AutoPeftModelForCausalLM
     # It may add a random row to the embedding, for a token that the tokenizer's class brings.

@@ -23,6 +23,7 @@ from support.fusing import (
     results,
     steps_of,
     twins,
+    unpacked,
 )
 from support.language_models import WORDS, bloom, decoder, error, gpt2, words
 from support.plugins import forget_plugins
@@ -40,7 +41,9 @@ def test_the_loss_and_every_gradient(family, is_tied):
     ours, exact = twins(family, tie_word_embeddings=is_tied)
     for batch in (plain(), plain(1, 3), padded(), packed()):
         assert steps_of(ours(**batch).loss) >= FUSED_STEPS
-        assert_matches(results(ours, batch), results(exact, batch), tolerance=5e-5)
+        expected = results(exact, unpacked() if "position_ids" in batch else batch)
+        # transformers computes the delta rule in float32, whatever the model's dtype.
+        assert_matches(results(ours, batch), expected, 1e-4 if "qwen3_5" in family else 5e-5)
 
 
 @pytest.mark.parametrize("kernel", [*NATIVE_KERNELS[1:], "reference"])
@@ -80,7 +83,9 @@ def test_bf16_is_no_further_from_float64_than_stock_is(family, under_autocast):
             distances[model] += sum(error(actual[name], expected[name]) for name in expected)
     ours, theirs = distances.values()
     # Autocast rounds where we do, but keeps Ministral's queries wide until they are scaled.
-    assert ours <= theirs * (1 + under_autocast * (0.1 if family == "ministral3" else 0.02))
+    margin = under_autocast * (0.1 if family == "ministral3" else 0.02)
+    # In these, most of the distance on both sides is from near ties between experts.
+    assert ours <= theirs * (1.1 if family in ("qwen3_5_moe_text", "gemma4_text") else 1 + margin)
 
 
 @pytest.mark.parametrize("family", FUSABLE)
@@ -180,7 +185,7 @@ def test_a_second_derivative_is_refused():
 @pytest.mark.parametrize("family", FUSABLE)
 def test_packed_sequences_stay_apart_with_default_arguments(family):
     ours, exact = twins(family)
-    expected = results(exact, batch := packed())
+    expected, batch = results(exact, unpacked()), packed()
     del batch["use_cache"]
     ones = torch.ones_like(batch["input_ids"])
     ends = {"input_ids": 0, "position_ids": 0, "labels": -100, "attention_mask": 0}
@@ -206,7 +211,7 @@ def test_the_older_families(build):
             ours(**packed())
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
 def test_experts_with_their_balancing_loss_and_few_tokens(family):
     ours, exact = twins(family, output_router_logits=True, router_aux_loss_coef=0.5)
     for batch in (padded(), plain(1, 2)):

@@ -2,7 +2,8 @@
 #include "rotation.h"
 
 DS_STRUCT(ds_rotary_args,
-    const void *query, *key, *value, *query_bias, *key_bias, *value_bias, *query_weight, *key_weight;
+    const void *query, *key, *value, *query_bias, *key_bias, *value_bias;
+    const void *query_weight, *key_weight, *value_weight;
     const float *rotation;
     const int32_t *slots;
     void *keys, *values, *out;
@@ -31,12 +32,12 @@ DS_INLINE void rotate(const ds_rotary_args *a, int64_t row, float *x) {
 DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t row) {
     const void *source = part == QUERY ? a->query : part == KEY ? a->key : a->value;
     const void *bias = part == QUERY ? a->query_bias : part == KEY ? a->key_bias : a->value_bias;
-    const void *weight = part == QUERY ? a->query_weight : part == KEY ? a->key_weight : NULL;
+    const void *weight = part == QUERY ? a->query_weight : part == KEY ? a->key_weight : a->value_weight;
     void *target = part == QUERY ? a->out : part == KEY ? a->keys : a->values;
     const int64_t heads = part == QUERY ? a->heads : a->kv_heads, head_dim = a->head_dim;
     const int64_t block = a->slots[row] / a->block_size, slot = a->slots[row] % a->block_size;
     float x[head_dim + LANES];
-    for (int64_t head = 0; head < heads; head++) {
+    for (int64_t head = 0; source && head < heads; head++) {
         int64_t column = (head * a->parts + part % a->parts) * head_dim;
         int64_t from = row * heads * a->parts * head_dim + column;
         int64_t to = part == QUERY ? row * heads + head : (block * heads + head) * a->block_size + slot;

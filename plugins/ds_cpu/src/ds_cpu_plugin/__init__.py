@@ -23,7 +23,8 @@ OPS = (
     *("average_signs", "linear", "layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm"),
     *("rms_norm_backward", "gated_activation", "gated_backward", "rotate_heads"),
     *("cross_entropy_forward", "cross_entropy_backward", "rotate_and_store", "paged_attention"),
-    *("attention_forward", "attention_backward", "top_k_routing", "gated_experts"),
+    *("attention_forward", "attention_backward", "top_k_routing", "gated_experts", "sigmoid_gate"),
+    *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
 _QUANTIZED_OPS = {  # with their formats and variants
     "quantize": (("int8", "int4"), VARIANTS),

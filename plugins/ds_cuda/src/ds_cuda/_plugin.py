@@ -11,12 +11,16 @@ from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
 _ROWWISE_OPS = (
     *("layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm", "rms_norm_backward"),
     *("gated_activation", "gated_backward", "rotate_heads", "packbits", "unpackbits"),
-    *("cross_entropy_forward", "cross_entropy_backward", "bare_adam"),
+    *("cross_entropy_forward", "cross_entropy_backward", "bare_adam", "sigmoid_gate"),
+)
+_RECURRENT_OPS = (
+    *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
     "lean_adamw": "ds_cuda._adam:TritonLeanAdamW",
     **{op: f"ds_cuda._rowwise:{op}" for op in _ROWWISE_OPS},
+    **{op: f"ds_cuda._recurrent:{op}" for op in _RECURRENT_OPS},
     "rotate_and_store": "ds_cuda._attention:rotate_and_store",
     "paged_attention": "ds_cuda._attention:paged_attention",
     "top_k_routing": "ds_cuda._experts:top_k_routing",

@@ -54,6 +54,11 @@ def gated_activation(a: Given) -> None:
     _in_blocks(activation.gated_activation, a, a.inner_size)
 
 
+@by_name("sigmoid_gate")
+def sigmoid_gate(a: Given) -> None:
+    _in_blocks(activation.sigmoid_gate, a, a.size, BY_ROW=a.gates == 1)
+
+
 @by_name("gated_backward")
 def gated_backward(a: Given) -> None:
     _in_blocks(training.gated_backward, a, a.inner_size)

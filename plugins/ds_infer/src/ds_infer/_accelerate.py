@@ -11,7 +11,7 @@ from torch import nn
 import ds_accel
 from ds_accel.methods import guard_copies
 from ds_accel.tensors import FLOATS, move_in_place
-from ds_infer import _internals, _parallel, _positions, _state_dicts, _stock
+from ds_infer import _internals, _parallel, _positions, _sharding, _state_dicts, _stock
 from ds_infer._forward import EvalOnly, ForgetsWeights, FusedForward, FusedHead, TextOnly
 from ds_infer._share import Share
 from ds_models import families
@@ -47,7 +47,7 @@ def accelerate(
         raise ValueError(f"dtype must be a torch dtype such as torch.bfloat16, not {dtype!r}")
     if group is not None and not tensor_parallel:
         raise ValueError("group= is for tensor_parallel=True")
-    share = Share.whole(base.config)
+    share = Share()
     check(model, share, dtype)
     accelerator = ds_accel.get_accelerator()
     check_capture(capture_graph, tensor_parallel)
@@ -59,15 +59,16 @@ def accelerate(
     if tensor_parallel:
         _internals.check_generate(model)
         facts = [f"{dtype or base.dtype} with quantize={quantize}", *_parallel.fingerprint(model)]
-        share = _parallel.plan(base.config, family, facts, group)
+        share = _parallel.plan(base.config, facts, group)
     if share.size > 1 and any(isinstance(module, QuantizedModule) for module in model.modules()):
         raise ValueError("a quantized model cannot be sharded; give quantize= to accelerate()")
-    if share.size > 1 and len(list(layers.parameters())) < len(layers.state_dict()):
+    uses = list(layers.named_parameters(remove_duplicate=False))
+    if share.size > 1 and len(list(layers.parameters())) < len(uses):
         raise ValueError("the model's blocks share parameters, so they cannot be sharded")
 
     def shard(part: nn.Module) -> None:
         if share.size > 1 and part in layers:
-            _parallel.shard(part, base.config, family, share)
+            _sharding.shard(part, base.config, family, share)
 
     for module in filter(has_optional_forward, model.modules()):
         del vars(module)["forward"]

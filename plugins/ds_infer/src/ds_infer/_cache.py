@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
-from ds_infer._decoder import Decoder
+from ds_infer import _state_cache
+from ds_infer._decoder import Attention, Decoder
 
 _GRAIN = 64  # tokens
 
@@ -71,7 +78,7 @@ class PreallocatedCacheLayer(DynamicLayer):  # type: ignore[no-untyped-call]
             if self.slots is not None:
                 self.slots = Slots(self.buffers[0], self.buffers[1], self.slots.dropped)
 
-    def reserve(self, decoder: Decoder, batch: int, tokens: int) -> Slots:
+    def reserve(self, decoder: Decoder, attention: Attention, batch: int, tokens: int) -> Slots:
         """Slots that can take `tokens` more. They are the same object for as long as they last."""
         length, slots = self.lengths[0], self.slots
         kept = self.needed_of(length)
@@ -80,7 +87,7 @@ class PreallocatedCacheLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         if slots is not None and length and length + tokens <= slots.keys.shape[2] <= 4 * wanted:
             return slots
         grown = new_slots(
-            decoder, batch, -(-wanted // _GRAIN) * _GRAIN, self.get_seq_length() - kept
+            decoder, attention, batch, -(-wanted // _GRAIN) * _GRAIN, self.get_seq_length() - kept
         )
         if kept:
             grown.keys[:, :, :kept], grown.values[:, :, :kept] = self.keys, self.values
@@ -109,8 +116,10 @@ _PREALLOCATED: dict[type, type[PreallocatedCacheLayer]] = {
 }
 
 
-def new_slots(decoder: Decoder, batch: int, capacity: int, dropped: int = 0) -> Slots:
-    shape = batch, decoder.kv_heads, capacity, decoder.head_dim
+def new_slots(
+    decoder: Decoder, attention: Attention, batch: int, capacity: int, dropped: int = 0
+) -> Slots:
+    shape = batch, attention.kv_heads, capacity, attention.head_dim
     with torch.inference_mode(False):  # or they could not be written outside it
         keys, values = (
             torch.empty(shape, dtype=decoder.dtype, device=decoder.device) for _ in "kv"
@@ -118,38 +127,49 @@ def new_slots(decoder: Decoder, batch: int, capacity: int, dropped: int = 0) -> 
     return Slots(keys, values, dropped)
 
 
-def adopt(cache: Any, decoder: Decoder, batch: int) -> list[PreallocatedCacheLayer]:
-    """The cache's layers, made preallocated, once they are known to fit the decoder."""
+def adopt(cache: Any, decoder: Decoder, batch: int) -> int:
+    """Makes the cache's layers preallocated, once they are known to fit. Returns their length."""
     kinds, count = set(map(type, getattr(cache, "layers", ()))), len(decoder.blocks)
-    if type(cache) is not DynamicCache or cache.offloading or kinds - _PREALLOCATED.keys():
+    unknown = kinds - {*_PREALLOCATED, LinearAttentionLayer, DummyLayer}
+    if type(cache) is not DynamicCache or cache.offloading or unknown:
         raise TypeError(
             f"the cache must be a DynamicCache with no offloading, not {type(cache).__name__}"
         )
-    layers = [
-        layer
-        if isinstance(layer, PreallocatedCacheLayer)
-        else _PREALLOCATED[type(layer)].like(layer)
-        for layer in cache.layers or [DynamicLayer() for _ in range(count)]  # type: ignore[no-untyped-call]
-    ]
-    past = layers[0].get_seq_length()
-    if len(layers) != count or any(layer.get_seq_length() != past for layer in layers):
+    wanted: list[Any] = [DummyLayer] * count
+    for indices, kind in ((decoder.keyed, DynamicLayer), (decoder.recurrent, LinearAttentionLayer)):
+        for index in indices:
+            wanted[index] = kind
+    layers = list(cache.layers) or [kind() for kind in wanted]
+    if len(layers) != count or not all(map(isinstance, layers, wanted)):
+        raise ValueError(f"the cache does not have {count} layers of this model's kinds")
+    lengths = {int(layers[index].get_seq_length()) for index in decoder.keyed | decoder.recurrent}
+    if len(lengths) > 1:
         raise ValueError(f"the cache does not have {count} layers of one length")
-    wanted = batch, decoder.kv_heads, decoder.head_dim, decoder.dtype, decoder.device
-    for layer, block in zip(layers, decoder.blocks, strict=True):
-        length, window = layer.lengths[0], block.attention.window
-        held = layer.needed_of(length)
-        if length != layer.lengths[1] or held < (min(past, window - 1) if window else past):
-            raise ValueError(
-                f"a layer of the cache keeps only {held} of {past} tokens, and the model sees "
-                "more; the config that the cache was made from has a sliding_window or an "
-                "attention_chunk_size that the model does not use"
-            )
-        for buffer in layer.buffers if length else ():
-            shape = buffer.shape
-            if (found := (*shape[:2], shape[3], buffer.dtype, buffer.device)) != wanted:
-                raise ValueError(
-                    "the cache's batch, heads, head_dim, dtype and device are "
-                    f"{found}, not {wanted}"
-                )
+    for index, attention in decoder.keyed.items():
+        if not isinstance(layers[index], PreallocatedCacheLayer):
+            layers[index] = _PREALLOCATED[type(layers[index])].like(layers[index])
+        _check(layers[index], decoder, attention, batch)
+    for index, mixer in decoder.recurrent.items():
+        _state_cache.check(layers[index], mixer, batch)
     cache.layers[:] = layers
-    return layers
+    return lengths.pop()
+
+
+def _check(
+    layer: PreallocatedCacheLayer, decoder: Decoder, attention: Attention, batch: int
+) -> None:
+    length, window, past = layer.lengths[0], attention.window, layer.get_seq_length()
+    held = layer.needed_of(length)
+    if length != layer.lengths[1] or held < (min(past, window - 1) if window else past):
+        raise ValueError(
+            f"a layer of the cache keeps only {held} of {past} tokens, and the model sees "
+            "more; the config that the cache was made from has a sliding_window or an "
+            "attention_chunk_size that the model does not use"
+        )
+    wanted = batch, attention.kv_heads, attention.head_dim, decoder.dtype, decoder.device
+    for buffer in layer.buffers if length else ():
+        shape = buffer.shape
+        if (found := (*shape[:2], shape[3], buffer.dtype, buffer.device)) != wanted:
+            raise ValueError(
+                f"the cache's batch, heads, head_dim, dtype and device are {found}, not {wanted}"
+            )

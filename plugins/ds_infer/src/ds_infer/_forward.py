@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MultimodalBaseModelOutputWithPast
 
 from ds_accel import DsAccelError, ops
 from ds_accel.methods import Method
@@ -23,6 +24,7 @@ from ds_models.trial import require_own_result
 
 _NO_TRAINING = "an accelerated model is for inference only; train the model before accelerate()"
 _FEW_ROWS = 32
+_NOT_TEXT = re.compile("pixel|image|video|spatial|input_features|token_type_ids")
 
 
 class FusedForward(Method):
@@ -74,6 +76,8 @@ class FusedForward(Method):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
+        per_layer_inputs: Tensor | None = None,
+        logits_to_keep: Any = 0,
         **options: Any,
     ) -> Any:
         base, config, (family, runner) = self.module, self.module.config, self.prepare()
@@ -89,8 +93,11 @@ class FusedForward(Method):
 
         with torch.no_grad():
             embedded, past = _inputs.embed(base, runner.decoder, input_ids, inputs_embeds), 0
+            by_layer = _inputs.embed_by_layer(
+                base, family, runner.decoder, input_ids, per_layer_inputs
+            )
             if cache is not None:
-                past = _cache.adopt(cache, runner.decoder, len(embedded))[0].get_seq_length()
+                past = _cache.adopt(cache, runner.decoder, len(embedded))
             positions = _inputs.key_positions(attention_mask, embedded, past)
             # BLOOM has no use for position_ids, and transformers drops them.
             given = None if family.positions == "alibi" else position_ids
@@ -107,7 +114,9 @@ class FusedForward(Method):
             self.share.require_same_input(embedded, positions, position_ids.long())
             scales = family.query_scale(config, position_ids) if family.query_scale else None
             places = _positions.Positions(positions, rotations, scales)
-            states = runner.run(embedded, places, cache, keeps_history)
+            is_last_enough = isinstance(logits_to_keep, int) and logits_to_keep == 1
+            inputs = _inputs.Embedded(embedded, by_layer)
+            states = runner.run(inputs, places, cache, keeps_history, is_last_enough)
 
         if torch.is_grad_enabled():
             sources = chain([inputs_embeds], base.parameters())
@@ -124,7 +133,7 @@ class FusedForward(Method):
 class _OnTrial(FusedForward):
     @staticmethod
     def install(base: Any) -> None:
-        vars(base)["forward"] = _OnTrial(base, Share.whole(base.config), captures=False)
+        vars(base)["forward"] = _OnTrial(base, Share(), captures=False)
 
     @staticmethod
     def check(base: Any, family: Family, share: Share) -> None:
@@ -137,14 +146,18 @@ class TextOnly(Method):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         wrapper = self.module
         given = stock.by_name(wrapper, arguments, options)
-        image = [given.pop(name, None) for name in ("pixel_values", "image_sizes")]
-        image += (given.pop("mm_encoder_outputs", None) or {}).values()
-        kinds = given.pop("token_type_ids", None)
-        if any(part is not None for part in image) or (kinds is not None and kinds.any()):
-            raise ValueError("an accelerated model takes text alone, and no image")
         given.pop("labels", None), given.pop("vision_feature_layer", None)
+        others = [*(given.pop("mm_encoder_outputs", None) or {}).values()]
+        for name in filter(_NOT_TEXT.search, list(given)):
+            value = given.pop(name)
+            is_text = name.endswith("type_ids") and (value is None or not value.any())
+            others += [value] * (not is_text)
+        if any(part is not None for part in others):
+            raise ValueError("an accelerated model takes text alone, and no image, video or sound")
         wants_dict = _or_default(given.pop("return_dict", None), wrapper.config.return_dict)
         kind = stock.output_class(type(wrapper), BaseModelOutputWithPast)
+        if kind is BaseModelOutputWithPast:  # as Qwen3.5's says, whose head then reads more
+            kind = MultimodalBaseModelOutputWithPast
         output = kind(**wrapper.language_model(**given, return_dict=True))
         return output if wants_dict else output.to_tuple()
 

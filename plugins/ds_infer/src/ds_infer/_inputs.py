@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_infer._decoder import Decoder
+from ds_models.family import Family, tables_of
 
 # What generate() and the heads pass along, and which changes nothing here
 _HARMLESS = {"cache_position", "num_items_in_batch"}
 _FIXED = {"output_attentions": False, "output_router_logits": False, "is_causal": True}
+
+
+class Embedded(NamedTuple):
+    tokens: Tensor
+    by_layer: Tensor | None
 
 
 def refuse_unknown(options: dict[str, Any]) -> None:
@@ -38,6 +44,18 @@ def embed(
     return embedded
 
 
+def embed_by_layer(
+    base: Any, family: Family, decoder: Decoder, input_ids: Tensor | None, given: Tensor | None
+) -> Tensor | None:
+    if decoder.layer_embedding is None:
+        return None
+    if (input_ids is None) == (given is None):
+        raise ValueError("give this model either input_ids, or inputs_embeds and per_layer_inputs")
+    if input_ids is None:
+        return given
+    return tables_of(base, family)[1](input_ids.to(decoder.device))  # type: ignore[no-any-return]
+
+
 def key_positions(mask: Tensor | None, embedded: Tensor, past: int) -> Tensor:
     """Each token's place in its sequence, or -1 for padding, as the attention ops take it."""
     shape = len(embedded), past + embedded.shape[1]
@@ -59,6 +77,10 @@ def position_ids(given: Tensor | None, embedded: Tensor, past: int) -> Tensor:
     batch, tokens, _ = embedded.shape
     if given is None:
         return torch.arange(past, past + tokens, device=embedded.device).unsqueeze(0)
+    if given.ndim == 3:  # Qwen3.5 places a token along several axes, which differ only in an image
+        if (given != given[0]).any():
+            raise ValueError("an accelerated model takes text alone, and no image")
+        given = given[0]
     if given.shape not in ((tokens,), (1, tokens), (batch, tokens)):
         raise ValueError(f"position_ids has shape {tuple(given.shape)}, not {(batch, tokens)}")
     return given.to(embedded.device).reshape(-1, tokens)

@@ -12,7 +12,7 @@ from ds_accel.private_api import missing
 APPLY = "_apply"
 STOPPING_CRITERIA = "_get_stopping_criteria"
 
-_MEMBER_TABLES = ("_modules", "_parameters")
+_MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 def member_tables(module: nn.Module) -> list[dict[Any, Any]]:

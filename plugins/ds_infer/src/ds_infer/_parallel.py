@@ -1,4 +1,4 @@
-"""Tensor parallelism: sharding a model, and keeping its ranks in step."""
+"""Tensor parallelism: agreeing on a model, and keeping its ranks in step."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from transformers import StoppingCriteriaList
 
 import ds_accel
@@ -16,30 +16,27 @@ from ds_accel import DsAccelError, distributed
 from ds_accel.methods import Method
 from ds_infer import _internals
 from ds_infer._share import Share
-from ds_models.family import Family, head_shape
-from ds_models.formats.modules import as_rows, set_rows
+from ds_models.family import head_shape
 
 
-def plan(
-    config: Any, family: Family, facts: Sequence[str], group: dist.ProcessGroup | None = None
-) -> Share:
+def plan(config: Any, facts: Sequence[str], group: dist.ProcessGroup | None = None) -> Share:
     """This rank's share, once all ranks are known to agree on the model's shape and on `facts`."""
     distributed.ensure_process_group()
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
-    heads, kv_heads, _ = shape = head_shape(config)
+    heads, *_ = shape = head_shape(config)
     try:
         distributed.require_agreement([f"heads {shape}", *facts], group)
     except ValueError as error:
         advice = "the ranks hold different models; load, or seed, the same one on each"
         raise ValueError(f"{advice} ({error})") from None
-    if size > heads:
+    if size > (heads := min(heads, getattr(config, "linear_num_value_heads", heads))):
         raise ValueError(f"{size} ranks cannot share {heads} heads")
-    for inner_size in (sizer(config) for sizer in (family.inner_size, family.expert_size) if sizer):
-        if size > inner_size:
+    for name, inner_size in vars(config).items():
+        if name.endswith(("intermediate_size", "n_inner")) and size > (inner_size or size):
             raise ValueError(f"{size} ranks cannot share an MLP of {inner_size}")
-    return Share.of_rank(heads, kv_heads, rank, size, group)
+    return Share(rank, size, group)
 
 
 def fingerprint(model: nn.Module) -> list[str]:
@@ -49,51 +46,6 @@ def fingerprint(model: nn.Module) -> list[str]:
         f"{name} with checksum {math.fsum(corner.float().nan_to_num(0, 0, 0).flatten().tolist())}"
         for name, corner in corners.items()
     ]
-
-
-def shard(layer: Any, config: Any, family: Family, share: Share) -> None:
-    """Replaces each tensor with a copy of its part, so that the rest is freed."""
-    heads, kv_heads, head_dim = head_shape(config)
-    own, own_kv = share.own_heads(heads, kv_heads)
-    query, key = _mask(heads, own, head_dim), _mask(kv_heads, own_kv, head_dim)
-    qkv = [_mask(heads, own, 3 * head_dim)] if family.interleaved else [query, key, key]
-    attention, mlp = getattr(layer, family.attention), layer.mlp
-    first = 2 if family.qk_norms == "all heads" else 0  # such norms need every query and key
-    _keep_outputs(attention, family.qkv[first:], qkv[first:])
-    _keep_inputs(getattr(attention, family.o_proj), query)
-    if family.expert_size is not None and hasattr(mlp, "experts"):
-        inner_size, experts = family.expert_size(config), mlp.experts
-        inner = _mask(inner_size, share.part(inner_size))
-        experts.gate_up_proj.data = _kept(experts.gate_up_proj.data, 1, inner.repeat(2))
-        experts.down_proj.data = _kept(experts.down_proj.data, 2, inner)
-    else:
-        inner_size = family.inner_size(config)
-        inner = _mask(inner_size, share.part(inner_size))
-        _keep_outputs(mlp, family.up, [inner] * (1 + family.gated))
-        _keep_inputs(getattr(mlp, family.down), inner)
-
-
-def _mask(count: int, own: slice, each: int = 1) -> Tensor:
-    mask = torch.zeros(count, each, dtype=torch.bool, device="cpu")
-    mask[own] = True
-    return mask.flatten()
-
-
-def _keep_outputs(parent: nn.Module, names: Sequence[str], masks: list[Tensor]) -> None:
-    """With one name, that layer stacks them all."""
-    for name, mask in zip(names, masks if len(names) > 1 else [torch.cat(masks)], strict=True):
-        module = getattr(parent, name)
-        set_rows(module, _kept(as_rows(module), 0, mask))
-        if module.bias is not None:
-            module.bias.data = _kept(module.bias.data, 0, mask)
-
-
-def _keep_inputs(module: nn.Module, mask: Tensor) -> None:
-    set_rows(module, _kept(as_rows(module), 1, mask))
-
-
-def _kept(tensor: Tensor, dim: int, mask: Tensor) -> Tensor:
-    return tensor.index_select(dim, mask.nonzero().flatten().to(tensor.device))
 
 
 class CriteriaInStep(Method):

@@ -42,12 +42,10 @@ def add_learned(
 def rotations(module: Any, decoder: Decoder, position_ids: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Cosines and sines in float32, from the model's own module, which knows every scaling."""
     like = position_ids.new_empty(0, dtype=torch.float32)
-    found = [module(like, position_ids, *kind) for kind in decoder.rotary_kinds]
-    for cos, _ in found:
-        if cos.shape[-1] > decoder.head_dim or cos.shape[-1] % 2:
-            raise ValueError(
-                f"{cos.shape[-1]} rotary elements do not fit a head_dim of {decoder.head_dim}"
-            )
+    found = [module(like, position_ids, *kind.arguments) for kind in decoder.rotary_kinds]
+    for (cos, _), (_, head_dim) in zip(found, decoder.rotary_kinds, strict=True):
+        if cos.shape[-1] > head_dim or cos.shape[-1] % 2:
+            raise ValueError(f"{cos.shape[-1]} rotary elements do not fit a head_dim of {head_dim}")
     return found
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,38 +16,26 @@ from ds_models.formats.panels import PANEL_ROWS
 class Share:
     """With one rank it is the whole."""
 
-    heads: slice
     rank: int = 0
     size: int = 1
     group: dist.ProcessGroup | None = None
 
-    @classmethod
-    def whole(cls, config: Any) -> Share:
-        return cls(slice(0, config.num_attention_heads))
-
-    @classmethod
-    def of_rank(
-        cls, heads: int, kv_heads: int, rank: int, size: int, group: dist.ProcessGroup | None
-    ) -> Share:
-        """A rank gets whole groups of query heads, or with more ranks than groups, part of one."""
-        per_group = heads // kv_heads
-        if size <= kv_heads:
-            own = _part(kv_heads, rank, size)
-            return cls(slice(own.start * per_group, own.stop * per_group), rank, size, group)
-        teams = [_part(size, kv_head, kv_heads) for kv_head in range(kv_heads)]
-        kv_head, team = next((i, team) for i, team in enumerate(teams) if rank < team.stop)
-        own, first = (
-            _part(per_group, rank - team.start, team.stop - team.start),
-            kv_head * per_group,
-        )
-        return cls(slice(first + own.start, first + own.stop), rank, size, group)
-
     def own_heads(self, heads: int, kv_heads: int) -> tuple[slice, slice]:
-        """This rank's query heads, and the key heads that they use."""
+        """This rank's query heads, and the key heads that they use.
+
+        A rank gets whole groups of query heads, or with more ranks than groups, part of one.
+        """
         if heads % kv_heads:
             raise ValueError(f"{heads} heads cannot share num_key_value_heads={kv_heads}")
         per_group = heads // kv_heads
-        return self.heads, slice(self.heads.start // per_group, -(-self.heads.stop // per_group))
+        if self.size <= kv_heads:
+            own = self.part(kv_heads)
+            return slice(own.start * per_group, own.stop * per_group), own
+        teams = [_part(self.size, kv_head, kv_heads) for kv_head in range(kv_heads)]
+        kv_head, team = next((i, team) for i, team in enumerate(teams) if self.rank < team.stop)
+        own = _part(per_group, self.rank - team.start, team.stop - team.start)
+        first = kv_head * per_group
+        return slice(first + own.start, first + own.stop), slice(kv_head, kv_head + 1)
 
     def part(self, count: int) -> slice:
         return _part(count, self.rank, self.size)

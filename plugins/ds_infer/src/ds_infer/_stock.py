@@ -17,7 +17,7 @@ from ds_models.formats.modules import QuantizedExperts, QuantizedLinear, Quantiz
 _HOW_TO_MERGE = "merge the adapter first, as in accelerate(ds_models.load(folder))"
 _KNOWN = (
     *(nn.Linear, Conv1D, nn.LayerNorm, nn.Dropout, nn.ModuleList, *stock.ACTIVATION_CLASSES),
-    *(QuantizedLinear, QuantizedExperts),
+    *(nn.Conv1d, nn.Identity, QuantizedLinear, QuantizedExperts),
 )
 
 
@@ -42,7 +42,7 @@ def decoder_of(model: Any) -> tuple[Any, Family]:
 
 def check_config(config: Any, family: Family, settings: Settings) -> None:
     """Raises for any setting whose result the fused path would not give."""
-    if settings.read(config, "is_heterogeneous"):
+    if set(settings.read(config, "per_layer_attributes") or ()) - set(family.by_layer):
         raise ValueError("per_layer_config is not supported")
     if config.num_hidden_layers < 1:
         raise ValueError("the model has no layers")

@@ -40,6 +40,7 @@ def _fused_parts(family: Family) -> list[str]:
         "attention": family.positions != "alibi",
         "norms": family.norm == "rms",
         "mlp": family.gated,
-        "experts": family.expert_size is not None,
+        "experts": family.experts is not None,
+        "recurrence": family.recurrent is not None,
     }
     return [part for part, is_fused in parts.items() if is_fused]

@@ -7,12 +7,14 @@ from ds_models.formats import FORMATS
 
 _OPS = {  # by the module that declares them, under their names in capitals
     "layer_norm": ["layer_norm", "add_layer_norm", "bias_gelu"],
-    "rowwise": ["linear", "add_rms_norm", "gated_activation"],
+    "rowwise": ["linear", "add_rms_norm", "gated_activation", "sigmoid_gate"],
     "cached_attention": ["rotate_and_store", "paged_attention"],
     "experts": ["top_k_routing", "gated_experts"],
     "backward": ["rms_norm_backward", "rotate_heads", "gated_backward"],
     "cross_entropy": ["cross_entropy_forward", "cross_entropy_backward"],
     "attention": ["attention_forward", "attention_backward"],
+    "convolution": ["causal_conv", "causal_conv_backward"],
+    "delta_rule": ["gated_delta_rule", "gated_delta_rule_backward"],
 }
 PLAIN_OPS = [op for names in _OPS.values() for op in names]
 

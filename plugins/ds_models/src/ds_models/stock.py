@@ -33,13 +33,20 @@ _PLAIN = {
 # transformers wraps some of its functions with Hugging Face's `kernels`, where that is installed.
 _AUTHORS = ("transformers.", "torch.nn.", "kernels.", "ds_models.formats.")
 
-_HELPERS = re.compile(r"apply_rotary\w*|rotate_half|repeat_kv|create_\w*mask|build_alibi\w*")
+_HELPERS = re.compile(
+    r"apply_rotary\w*|rotate_half|repeat_kv|create_\w*mask|build_alibi\w*"
+    r"|causal_conv1d\w*|\w*gated_delta_rule|l2norm|apply_mask_to_padding_states"
+)
 hook_tables = _internals.hook_tables
 
 
 def activation_of(module: nn.Module) -> str | None:
     is_blooms = type(module).__name__ == "BloomGelu"
     return "gelu_tanh" if is_blooms else ACTIVATION_CLASSES.get(type(module))
+
+
+def eps_name(norm: nn.Module) -> str:
+    return "variance_epsilon" if hasattr(norm, "variance_epsilon") else "eps"
 
 
 def is_lookup(embedding: Any) -> bool:

@@ -23,7 +23,7 @@ from ds_models.family import Family, head_shape
 _TOKENS, _WORDS, _HIDDEN_SIZE = 8, 64, 32
 _LARGEST = {
     **{"num_hidden_layers": 8, "intermediate_size": 24, "moe_intermediate_size": 8, "n_inner": 24},
-    "sliding_window": 3,
+    **{"sliding_window": 3, "shared_expert_intermediate_size": 8},
 }
 _TOLERANCE = 2e-4
 _passed: set[object] = set()
@@ -69,6 +69,8 @@ def _miniature(kind: Any, config: Any, family: Family, hidden_size: int) -> Any:
     settings |= {k: min(v, most) for k, most in _LARGEST.items() if (v := getattr(config, k, 0))}
     if family.positions.startswith("rotary"):  # whose scaling may have a factor for each element
         settings["head_dim"] = head_dim
+    settings |= family.miniature(config)
+    config.per_layer_config = None
     for name, value in settings.items():
         setattr(config, name, value)
     for part, name in stock.IMPLEMENTATIONS.items():
@@ -79,6 +81,8 @@ def _miniature(kind: Any, config: Any, family: Family, hidden_size: int) -> Any:
             param.data.normal_(name.endswith("weight") - family.norm_offset, 0.2)
         else:
             param.data.normal_(0, max(param.shape[-1], hidden_size) ** -0.5)
+    for layer in getattr(model.base_model, family.layers) if family.layer_multiplier else ():
+        getattr(layer, family.layer_multiplier or "").normal_(1, 0.2)
     return model
 
 

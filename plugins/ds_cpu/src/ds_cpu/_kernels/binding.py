@@ -25,6 +25,11 @@ def _masks(given: _Fields) -> _Fields:
     return {"masks": 1 if given["mask"] is None else len(given["mask"])}
 
 
+def _recurrent(given: _Fields) -> _Fields:
+    dtypes = {f"{n}_dtype": DTYPE_CODES[given[n].dtype] for n in ("a_log", "dt_bias") if n in given}
+    return {"sequences": len(given["starts"]) - 1, "slots": given.get("slots", 0), **dtypes}
+
+
 # The fields that are named otherwise, or that follow from the operands
 _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     "packbits": lambda a: {"values": a["source"], "bits": a["out"], "packing": True},
@@ -50,6 +55,8 @@ _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     },
     "attention_forward": _masks,
     "attention_backward": _masks,
+    **dict.fromkeys(("causal_conv", "causal_conv_backward"), _recurrent),
+    **dict.fromkeys(("gated_delta_rule", "gated_delta_rule_backward"), _recurrent),
 }
 _ENTRIES = {"packbits": "bits", "unpackbits": "bits", "layer_norm": "add_layer_norm"}
 

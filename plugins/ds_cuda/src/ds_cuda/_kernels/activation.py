@@ -1,9 +1,9 @@
-"""The activation of a gated MLP."""
+"""The activation of a gated MLP, and the sigmoid of other gates."""
 
 import triton
 import triton.language as tl
 
-from ds_cuda._kernels.floats import load_biased, narrow
+from ds_cuda._kernels.floats import load_biased, narrow, widen
 
 
 @triton.jit
@@ -43,3 +43,19 @@ def gated_activation(
     result = activated(load_biased(gate + start, gate_bias, column, inside, DTYPE), ACTIVATION)
     result *= load_biased(up + start, up_bias, column, inside, DTYPE)
     tl.store(out + start + column, narrow(result, DTYPE), inside)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor,
+    gate: tl.tensor,
+    size: tl.tensor,
+    DTYPE: tl.constexpr,
+    BY_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = row * size + column, column < size
+    stored = tl.load(gate + row) if BY_ROW else tl.load(gate + at, inside, 0)
+    result = widen(tl.load(x + at, inside, 0), DTYPE) * share_of(widen(stored, DTYPE), "silu")
+    tl.store(x + at, narrow(result, DTYPE), inside)

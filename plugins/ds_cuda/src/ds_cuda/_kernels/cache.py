@@ -45,8 +45,8 @@ def _finished(
 @triton.jit(do_not_specialize=["blocks", "block_size"])
 def rotate_and_store(
     query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
+    key: tl.tensor | None,
+    value: tl.tensor | None,
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
@@ -56,6 +56,7 @@ def rotate_and_store(
     value_bias: tl.tensor | None,
     query_weight: tl.tensor | None,
     key_weight: tl.tensor | None,
+    value_weight: tl.tensor | None,
     out: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
@@ -87,10 +88,15 @@ def rotate_and_store(
         start, cached = row * kv_heads * PARTS * head_dim, (head < kv_heads) & (column < head_dim)
         at = ((slot // block_size * kv_heads + head) * block_size + slot % block_size) * head_dim
         part = head_dim if PARTS == 3 else 0
-        x = _finished(
-            key + start, key_bias, key_weight, rotation, starts + part, cached,
-            head_dim, rotary_dim, eps, offset, DTYPE, COLUMNS,
-        )  # fmt: skip
-        tl.store(keys + at + column, narrow(x, DTYPE), cached)
-        x = load_biased(value + start, value_bias, starts + 2 * part + column, cached, DTYPE)
-        tl.store(values + at + column, narrow(x, DTYPE), cached)
+        if key is not None:
+            x = _finished(
+                key + start, key_bias, key_weight, rotation, starts + part, cached,
+                head_dim, rotary_dim, eps, offset, DTYPE, COLUMNS,
+            )  # fmt: skip
+            tl.store(keys + at + column, narrow(x, DTYPE), cached)
+        if value is not None:
+            x = _finished(
+                value + start, value_bias, value_weight, None, starts + 2 * part, cached,
+                head_dim, rotary_dim, eps, offset, DTYPE, COLUMNS,
+            )  # fmt: skip
+            tl.store(values + at + column, narrow(x, DTYPE), cached)

@@ -52,13 +52,20 @@ class BlockPool:
             self._idle.pop(block, None)
         while len(blocks) < count:
             if not self._blank:
-                oldest, _ = self._idle.popitem(last=False)
-                del self._by_digest[self._digests.pop(oldest)]
-                self._blank.append(oldest)
+                self.drop(self._digests[next(iter(self._idle))])
             blocks.append(self._blank.pop())
         for block in blocks:
             self._holders[block] += 1
         return blocks
+
+    def block_of(self, digest: bytes) -> int | None:
+        return self._by_digest.get(digest)
+
+    def drop(self, digest: bytes) -> None:
+        """Its room is the next to be used, unless somebody holds it."""
+        if (block := self._by_digest.get(digest, -1)) in self._idle:
+            del self._idle[block], self._by_digest[digest], self._digests[block]
+            self._blank.append(block)
 
     def publish(self, block: int, digest: bytes) -> None:
         if self._by_digest.setdefault(digest, block) == block:

@@ -15,9 +15,9 @@ import torch
 
 import ds_accel
 from ds_accel import FallbackWarning, distributed
-from ds_infer import _accelerate
+from ds_infer import _accelerate, _reading
 from ds_infer._engine import model as models
-from ds_infer._engine import paged, unfused
+from ds_infer._engine import paged, states, unfused
 from ds_infer._engine.blocks import BLOCK_SIZE, blocks_for
 from ds_infer._engine.grammar import Grammar
 from ds_infer._engine.request import Request, Result, Update
@@ -235,22 +235,26 @@ class Engine:
             gc.collect()  # the old cache must go before the new one comes
         with torch.inference_mode(False):
             served.examine()
-            size = paged.token_bytes(*served.fused, served.share) if served.fused else 0
+            read = _reading.read(*served.fused, served.share) if served.fused else None
+            sizes = paged.cache_bytes(read[0]) if read else (unfused.token_bytes(model), 0)
             self._model_limit = context_limit(model.config)
-            blocks = self._blocks or self._count_blocks(size or unfused.token_bytes(model))
-            self._blocks = blocks
+            self._blocks = blocks = self._blocks or self._count_blocks(*sizes)
+            slots = states.count_slots(blocks * BLOCK_SIZE * sizes[0], sizes[1])
+            slots = self._lowest(slots)
             self.max_tokens = min(blocks * BLOCK_SIZE, self._model_limit or 2**20)
-            if served.fused:
+            if served.fused and read:
                 self._runner = paged.PagedRunner(
                     model,
                     *served.fused,
                     served.share,
+                    *read,
                     blocks=blocks,
+                    state_slots=slots,
                     longest=self.max_tokens,
                     step_tokens=self._step_tokens,
                     captures=self._captures,
                 )
-        self._scheduler = Scheduler[Request](blocks, self._step_tokens if served.fused else None)
+        self._scheduler = Scheduler[Request](blocks, self._step_tokens if read else None, slots)
         self._weights_state = None if self._is_own else served.weights_state()
         self.generation_config, self.notes = model.generation_config, served.notes
         self.device, self.dtype, self.cache_tokens = model.device, model.dtype, blocks * BLOCK_SIZE
@@ -260,9 +264,10 @@ class Engine:
         for note in self.notes:
             warnings.warn(note, FallbackWarning, stacklevel=3)
 
-    def _count_blocks(self, token_bytes: int) -> int:
+    def _count_blocks(self, token_bytes: int, state_bytes: int) -> int:
+        """Where there are states, they get as much memory as the keys and values."""
         accelerator = ds_accel.get_accelerator()
-        available = accelerator.available_memory() // token_bytes
+        available = accelerator.available_memory() // max(1, token_bytes * (1 + bool(state_bytes)))
         if self._cache_tokens is None:
             # Ranks may share their memory, and nothing is gained beyond full contexts for all.
             tokens = int(available * _MEMORY_SHARE / self._served.share.size)

@@ -15,6 +15,7 @@ from ds_infer._decoder import Linear
 from ds_infer._kernels import Call
 from ds_infer._share import Share
 from ds_models import Family, stock
+from ds_models.family import tables_of
 from ds_models.formats.modules import Quantized, QuantizedEmbedding, QuantizedLinear
 from ds_models.trial import require_own_result
 
@@ -23,10 +24,15 @@ def check(model: Any, base: Any, family: Family) -> None:
     """Raises unless the modules around the blocks, which the engine skips too, are plain."""
     if type(model.lm_head) not in (nn.Linear, QuantizedLinear):
         raise TypeError(f"lm_head is a {type(model.lm_head).__name__}, which the engine would skip")
-    for table in (base.get_input_embeddings(), getattr(base, "wpe", None)):
+    tables = tables_of(base, family)
+    for table in (*tables, getattr(base, "wpe", None)):
         if not (table is None or isinstance(table, QuantizedEmbedding) or stock.is_lookup(table)):
             raise TypeError(f"the engine would skip a customized {type(table).__name__}")
-    ends = {"lm_head": model.lm_head, "the embedding": base.get_input_embeddings()}
+    ends = {
+        "lm_head": model.lm_head,
+        "the embedding": tables[0],
+        "the layers' embedding": tables[-1],
+    }
     outer = {"the model": model, "its base": model.base_model, "its decoder": base}
     rotary = {"rotary_emb": base.rotary_emb} if hasattr(base, "rotary_emb") else {}
     for name, module in (ends | outer | rotary).items():

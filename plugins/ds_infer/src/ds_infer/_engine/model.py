@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ds_accel
-from ds_infer import _accelerate, _internals, _parallel, _positions, _stock
+from ds_infer import _accelerate, _internals, _parallel, _positions, _sharding, _stock
 from ds_infer._engine import head
 from ds_infer._forward import FusedForward
 from ds_infer._share import Share
@@ -26,7 +26,7 @@ _FOR_TRAINING = ("output_router_logits", "output_attentions", "output_hidden_sta
 @dataclass
 class Served:
     model: Any
-    share: Share = field(default_factory=lambda: Share(slice(0)))
+    share: Share = field(default_factory=Share)
     fused: tuple[Any, Family] | None = None  # its bare text model, and its family
     notes: list[str] = field(default_factory=list)  # why it is not fused
 
@@ -38,8 +38,6 @@ class Served:
             return
         try:
             base, family = _stock.decoder_of(model)
-            if self.share.size == 1:
-                self.share = Share.whole(base.config)
             if isinstance(base.forward, FusedForward):
                 FusedForward.check(base, family, self.share)
             else:
@@ -55,7 +53,7 @@ class Served:
 
     def weights_state(self) -> list[object]:
         """An edit through `.data` leaves the version alone, so it reads them, as a token would."""
-        params = list(self.model.parameters())
+        params = [*self.model.parameters(), *(self.model.buffers() if self.fused else ())]
         sums = torch.stack([_checksum(param.data) for param in params]).tolist()
         return [sums, *((param.data_ptr(), _internals.version(param)) for param in params)]
 
@@ -81,8 +79,8 @@ def loaded(
             return Served(load())
         if family is None:
             raise ValueError(f"its type is {config.model_type}, which cannot be split over ranks")
-        share = _parallel.plan(config, family, [f"{pretrained.name} in {dtype} and {quantize}"])
-        shard = functools.partial(_parallel.shard, config=config, family=family, share=share)
+        share = _parallel.plan(config, [f"{pretrained.name} in {dtype} and {quantize}"])
+        shard = functools.partial(_sharding.shard, config=config, family=family, share=share)
         return Served(load(shard), share)
 
 

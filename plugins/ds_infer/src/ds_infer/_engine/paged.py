@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_infer import _reading
+from ds_infer._decoder import Decoder, Mixture
 from ds_infer._engine import head
 from ds_infer._engine.blocks import BLOCK_SIZE, blocks_for
 from ds_infer._engine.lookup import STEP_ROWS
@@ -21,17 +22,22 @@ from ds_infer._engine.sampling import Row
 from ds_infer._engine.scheduler import MAX_RUNNING, Chunk
 from ds_infer._kernels import Call, Kernels, Program, without_autocast
 from ds_infer._share import Share
-from ds_infer._step import Buffers, Layout, Pages, Step, StepShape
+from ds_infer._step import Step, StepShape
+from ds_infer._step.caches import Caches, Kept, Layout, Pages, Sequences, States
+from ds_infer._step.workspace import Buffers
+from ds_infer._watch import Watch
 from ds_models import Family
+from ds_models.family import tables_of
 from ds_models.formats.modules import QuantizedEmbedding
 
 _KEPT_SHAPES = 2 * MAX_RUNNING
 
 
-def token_bytes(base: Any, family: Family, share: Share) -> int:
-    """What one token takes in this rank's cache."""
-    decoder, _ = _reading.read(base, family, share)
-    return 2 * len(decoder.blocks) * decoder.kv_heads * decoder.head_dim * decoder.dtype.itemsize
+def cache_bytes(decoder: Decoder) -> tuple[int, int]:
+    """What one token's keys and values take on this rank, and what one sequence's states do."""
+    elements = sum(2 * each.kv_heads * each.head_dim for each in decoder.keyed.values())
+    shapes = (shape for mixer in decoder.recurrent.values() for shape in mixer.state_shapes)
+    return elements * decoder.dtype.itemsize, 4 * sum(map(math.prod, shapes))
 
 
 class PagedRunner:
@@ -41,30 +47,43 @@ class PagedRunner:
         base: Any,
         family: Family,
         share: Share,
+        decoder: Decoder,
+        watch: Watch,
         *,
         blocks: int,
+        state_slots: int,
         longest: int,
         step_tokens: int,
         captures: bool,
     ) -> None:
         self._model, self._base, self._family, self._share = model, base, family, share
-        self._decoder, self._watch = decoder, _ = _reading.read(base, family, share)
+        self._decoder, self._watch = decoder, watch
         self.kernels, self._captures = Kernels(decoder.device, decoder.dtype, True), captures
         # Quantized ends take and give float32, which saves converting every logit.
         self._wide = Kernels(decoder.device, torch.float32, True)
         self._rotations = Rotations(base, decoder)
         self.horizon = self._rotations.horizon
+        has_experts = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
         # More tokens of a mixture would read more of its experts.
-        self.guessed_rows = 0 if family.expert_size else STEP_ROWS
+        self.guessed_rows = 0 if has_experts else STEP_ROWS
         rows = max(step_tokens, STEP_ROWS) + MAX_RUNNING
         self._buffers = Buffers(decoder.device, rows)
         self._logits = Buffers(decoder.device, MAX_RUNNING + STEP_ROWS)
 
-        shape = len(decoder.blocks), 2, blocks, decoder.kv_heads, BLOCK_SIZE, decoder.head_dim
-        self._cache = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+        empty = partial(torch.empty, device=decoder.device)
+        self._pages = {
+            index: empty(2, blocks, each.kv_heads, BLOCK_SIZE, each.head_dim, dtype=decoder.dtype)
+            for index, each in decoder.keyed.items()
+        }
+        self._states = {
+            index: [empty(state_slots, *shape, dtype=torch.float32) for shape in each.state_shapes]
+            for index, each in decoder.recurrent.items()
+        }
+        self._has_tail = decoder.tail < len(decoder.blocks)
         # Everything that describes a step lies in one tensor, to reach a device in one copy.
         sizes = {"ids": 2 * rows, "positions": rows, "slots": rows, "outputs": rows}
         sizes |= {"starts": MAX_RUNNING + 1, "lengths": MAX_RUNNING}
+        sizes |= {"output_starts": MAX_RUNNING + 1, "sources": MAX_RUNNING, "targets": rows}
         sizes |= {"table": MAX_RUNNING * blocks_for(longest)}
         self._staged = torch.zeros(sum(sizes.values()), dtype=torch.int32, device="cpu")
         self._sent = self._staged.to(decoder.device)
@@ -85,9 +104,10 @@ class PagedRunner:
     def run(self, chunks: list[Chunk]) -> Row:
         """A row for each of the chunks' outputs. The next step writes over them."""
         rows, outputs, end = self._describe(chunks)
+        kept = outputs if self._has_tail else rows  # which go through the last blocks
         if self._sent is not self._staged:
             self._sent.copy_(self._staged)
-        step, positions, program = self._body(rows)
+        step, positions, program = self._body(rows, kept)
         with without_autocast(self._decoder.device):
             if self._family.query_scale:
                 scales = self._family.query_scale(self._base.config, positions)
@@ -96,7 +116,7 @@ class PagedRunner:
             program()
             if not outputs:
                 return np.empty((0, 0), np.float32)
-            logits, program = self._head(outputs, outputs < rows)
+            logits, program = self._head(outputs, outputs < kept)
             program()
         return logits.cpu().numpy() if isinstance(logits, Tensor) else logits
 
@@ -120,9 +140,22 @@ class PagedRunner:
         described = ids, positions, slots, outputs, starts, lengths
         for part, values in zip(self._host.values(), described, strict=False):
             part[: len(values)] = values
+        if self._has_tail:
+            ends = itertools.accumulate([0, *(chunk.outputs for chunk in chunks), *[0] * spare])
+            self._host["output_starts"][: len(starts)] = list(ends)
+        if self._states:
+            self._describe_states(chunks, starts)
         return len(ids), len(outputs), max(lengths)
 
-    def _bind_body(self, rows: int) -> tuple[Step, Tensor, Program]:
+    def _describe_states(self, chunks: list[Chunk], starts: list[int]) -> None:
+        sources, targets = self._host["sources"], self._host["targets"]
+        targets[: starts[-1]] = -1
+        for row, (sequence, _, _) in enumerate(chunks):
+            sources[row] = sequence.state
+            for length, slot in sequence.saves.items():
+                targets[starts[row] + length - sequence.computed - 1] = slot
+
+    def _bind_body(self, rows: int, kept: int) -> tuple[Step, Tensor, Program]:
         given, sequences = self._inputs, min(rows, MAX_RUNNING)
         layout = Layout(
             given["slots"][:rows],
@@ -133,30 +166,37 @@ class PagedRunner:
         shape = StepShape(rows, self._rotations.dims, self._family.query_scale is not None)
         step = Step(self._decoder, self.kernels, self._share, shape, self._buffers)
         ids, positions = given["ids"][:rows], given["positions"][:rows]
-        pages = [Pages(keys, values, layout) for keys, values in self._cache]
-        calls = itertools.chain(self._embedding(step, ids, positions), step.calls(pages))
+        slots = Sequences(layout.starts, given["sources"][:sequences], given["targets"][:rows])
+        caches: Caches = {index: States(pools, slots) for index, pools in self._states.items()}
+        caches |= {
+            index: Pages(keys, values, layout) for index, (keys, values) in self._pages.items()
+        }
+        tail = Kept(given["outputs"][:kept], given["output_starts"][: sequences + 1])
+        body = step.calls(caches, tail if kept < rows else None)
+        calls = itertools.chain(self._embedding(step, ids, positions), body)
         program = Program(calls, rows, self.kernels, self._captures and rows <= MAX_RUNNING)
         return step, positions, program
 
     def _embedding(self, step: Step, ids: Tensor, positions: Tensor) -> Iterator[Call]:
-        decoder, module = self._decoder, self._base.get_input_embeddings()
-        embedded = self._buffers.get("embedded", decoder.dtype, len(ids), decoder.hidden_size)
+        targets = step.residual, step.layer_embeddings
+        for table, out in zip(tables_of(self._base, self._family), targets, strict=False):
+            yield from self._look_up(table, ids, out)
+        if self._family.positions == "learned":
+            learned = self._buffers.get("learned", torch.float32, *step.residual.shape)
+            yield from self._look_up(self._base.wpe, positions, learned)
+            yield partial(step.residual.add_, learned)
+
+    def _look_up(self, module: Any, ids: Tensor, out: Tensor) -> Iterator[Call]:
         if isinstance(module, QuantizedEmbedding):
             (table,) = module.matrices("weight")
             stored = {"codes": table.codes, "scales": table.scales}
-            yield self._wide.bind(
-                f"embedding[{table.format}]", ids=ids, **stored, out=step.residual
-            )
+            yield self._wide.bind(f"embedding[{table.format}]", ids=ids, **stored, out=out)
         else:
+            embedded = self._buffers.get("embedded", self._decoder.dtype, *out.shape)
             yield partial(torch.index_select, module.weight.data, 0, ids, out=embedded)
-            yield partial(step.residual.copy_, embedded)
+            yield partial(out.copy_, embedded)
         if (factor := getattr(module, "embed_scale", None)) is not None:  # Gemma's
-            yield partial(step.residual.mul_, factor.to(decoder.dtype))
-        if self._family.positions == "learned":
-            yield partial(
-                torch.index_select, self._base.wpe.weight.data, 0, positions, out=embedded
-            )
-            yield partial(step.residual.add_, embedded)
+            yield partial(out.mul_, factor.to(self._decoder.dtype))
 
     def _bind_head(self, outputs: int, selects: bool) -> tuple[Tensor | Row, Program]:
         logits = self._logits.get("logits", torch.float32, outputs, head.words(self._model))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ds_accel import DsAccelError
 from ds_infer._engine.lookup import Lookup
 from ds_infer._engine.sampling import Logprob, Row, Sampler, logprob_of
-from ds_infer._engine.scheduler import Sequence
+from ds_infer._engine.sequence import Sequence
 from ds_infer._engine.settings import Settings
 from ds_infer._engine.text import Detokenizer, StopStrings
 

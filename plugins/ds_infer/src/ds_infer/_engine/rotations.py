@@ -28,7 +28,7 @@ class Rotations:
         self._decoder = decoder
         self._module = copy.deepcopy(base.rotary_emb) if decoder.rotary_kinds else None
         given = getattr(base.config, "rope_parameters", None) or {}
-        kinds = [given[kind[0]] if kind else given for kind in decoder.rotary_kinds]
+        kinds = [given[kind[0]] if kind else given for kind, _ in decoder.rotary_kinds]
         is_dynamic = any("dynamic" in kind.get("rope_type", "") for kind in kinds)
         self._dynamic_from = base.config.max_position_embeddings if is_dynamic else math.inf
         self._long_from = min(

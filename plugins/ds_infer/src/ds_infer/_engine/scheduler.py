@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from ds_infer._engine.blocks import BLOCK_SIZE, BlockPool, blocks_for, digest
+from ds_infer._engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from ds_infer._engine.sequence import Sequence
+from ds_infer._engine.states import SavedStates
 
 MAX_RUNNING = 64
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    prompt_length: int
-    horizon: int = 0  # see `Rotations`; sequences that differ in it share no block
-    computed: int = 0  # tokens whose keys are in the cache
-    reused: int | None = None  # of the prompt, when it first started
-    blocks: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    published: int = 0  # blocks
 
 
 class Chunk(NamedTuple):
@@ -38,9 +27,10 @@ _Sequence = TypeVar("_Sequence", bound=Sequence)
 class Scheduler(Generic[_Sequence]):
     """First come, first served. When blocks run out, the latest gives up its own and waits."""
 
-    def __init__(self, blocks: int, step_tokens: int | None) -> None:
+    def __init__(self, blocks: int, step_tokens: int | None, state_slots: int = 0) -> None:
         """Without `step_tokens`, prompts are neither split nor shared."""
         self.pool, self._step_tokens = BlockPool(blocks), step_tokens
+        self._states = SavedStates(state_slots) if state_slots else None
         self.running: list[_Sequence] = []
         self.waiting: deque[_Sequence] = deque()
         self.preemptions = 0
@@ -48,6 +38,8 @@ class Scheduler(Generic[_Sequence]):
     def schedule(self, guess: Callable[[_Sequence], list[int]]) -> list[Chunk]:
         """`guess` is asked for the tokens that may follow, when a step has only replies."""
         self._grow()
+        if self._states:
+            self._states.start_step(self.running)
         replying = [each for each in self.running if each.computed == len(each.tokens) - 1]
         prompts = [each for each in self.running if each.computed < len(each.tokens) - 1]
         budget = self._step_tokens or 1
@@ -58,6 +50,8 @@ class Scheduler(Generic[_Sequence]):
             end = len(sequence.tokens)
             end = min(end, sequence.computed + budget) if self._step_tokens else end
             tokens = sequence.tokens[sequence.computed : end]
+            if self._states:
+                self._states.plan(sequence, end, guesses=0)
             chunks.append(Chunk(sequence, tokens, int(end == len(sequence.tokens))))
             # A layer stores all of a step's keys before it attends, so they can be shared already.
             self._publish(sequence, end)
@@ -65,7 +59,10 @@ class Scheduler(Generic[_Sequence]):
         may_guess = not chunks
         for sequence in replying:
             room = len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens)
-            tokens = sequence.tokens[-1:] + (guess(sequence)[:room] if may_guess else [])
+            guessed = guess(sequence)[:room] if may_guess else []
+            if self._states:
+                guessed = guessed[: self._states.plan(sequence, len(sequence.tokens), len(guessed))]
+            tokens = sequence.tokens[-1:] + guessed
             chunks.append(Chunk(sequence, tokens, len(tokens)))
             self._publish(sequence, len(sequence.tokens))
         return chunks
@@ -77,6 +74,8 @@ class Scheduler(Generic[_Sequence]):
         self._publish(sequence, sequence.computed)
         self.running.remove(sequence)
         self.pool.release(sequence.blocks)
+        if self._states:
+            self._states.release(sequence)
         sequence.blocks, sequence.digests, sequence.computed = [], [], 0
 
     def restart(self, sequence: _Sequence) -> None:
@@ -87,6 +86,7 @@ class Scheduler(Generic[_Sequence]):
     def forget(self) -> None:
         """With nothing running, for when the cache's contents cannot be trusted."""
         self.pool = BlockPool(self.pool.count)
+        self._states = self._states and SavedStates(self._states.pool.count)
 
     def _grow(self) -> None:
         for sequence in self.running:  # which loses only those at its end
@@ -103,27 +103,20 @@ class Scheduler(Generic[_Sequence]):
         sequence = self.waiting[0]
         count = len(sequence.tokens)
         # The last token is always computed, since its logits are needed.
-        known = self.pool.find(self._digests(sequence, 0, (count - 1) // BLOCK_SIZE))
-        if (blocks := self.pool.take(blocks_for(count), known)) is None:
+        known = self.pool.find(map(sequence.digest_of, range((count - 1) // BLOCK_SIZE)))
+        usable = self._states.usable(sequence, len(known)) if self._states else len(known)
+        if usable is None or (blocks := self.pool.take(blocks_for(count), known[:usable])) is None:
             return None
-        sequence.blocks, sequence.published = blocks, len(known)
-        sequence.computed = len(known) * BLOCK_SIZE
+        if self._states:
+            self._states.admit(sequence, usable, len(known))
+        sequence.blocks, sequence.published = blocks, usable
+        sequence.computed = usable * BLOCK_SIZE
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self.running.append(self.waiting.popleft())
         return sequence
 
     def _publish(self, sequence: _Sequence, tokens: int) -> None:
-        if self._step_tokens:
-            for each in self._digests(sequence, sequence.published, tokens // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[sequence.published], each)
-                sequence.published += 1
-
-    def _digests(self, sequence: _Sequence, first: int, end: int) -> Iterator[bytes]:
-        digests = sequence.digests
-        for index in range(first, end):
-            if index == len(digests):
-                parent = digests[-1] if digests else sequence.horizon.to_bytes(8)
-                start = index * BLOCK_SIZE
-                digests.append(digest(parent, sequence.tokens[start : start + BLOCK_SIZE]))
-            yield digests[index]
+        while self._step_tokens and (index := sequence.published) < tokens // BLOCK_SIZE:
+            self.pool.publish(sequence.blocks[index], sequence.digest_of(index))
+            sequence.published += 1

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ds_infer._engine.sampling import Row
-from ds_infer._engine.scheduler import Chunk, Sequence
+from ds_infer._engine.scheduler import Chunk
+from ds_infer._engine.sequence import Sequence
 
 
 def token_bytes(model: Any) -> int:

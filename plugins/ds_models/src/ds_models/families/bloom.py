@@ -19,5 +19,4 @@ FAMILY = Family(
     up=("dense_h_to_4h",),
     activation="gelu_impl",
     down="dense_4h_to_h",
-    inner_size=lambda config: 4 * config.hidden_size,
 )

@@ -19,5 +19,4 @@ FAMILY = Family(
     up=("c_fc",),
     activation="act",
     down="c_proj",
-    inner_size=lambda config: config.n_inner or 4 * config.hidden_size,
 )

@@ -1,6 +1,7 @@
 """Qwen3's mixtures of experts."""
 
 from ds_models.family import Family
+from ds_models.parts import Experts
 
 FAMILY = Family(
     "qwen3_moe",
@@ -8,5 +9,5 @@ FAMILY = Family(
     fixed={"output_router_logits": False},
     qk_norms="each head",
     windows="every layer",
-    expert_size=lambda config: config.moe_intermediate_size,
+    experts=Experts(),
 )

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 import ds_accel
 from ds_accel.contracts import op_named
 from ds_models import families, stock
-from ds_models.family import Family
+from ds_models.family import Family, member, tables_of
 from ds_models.formats import FORMATS, state_dicts
 from ds_models.formats.modules import (
     Layout,
@@ -25,6 +25,7 @@ from ds_models.formats.modules import (
     refuse_saving,
 )
 from ds_models.formats.panels import LARGEST_WEIGHT
+from ds_models.parts import DeltaRule, ShortConv
 
 _HEAD_FORMAT = "int8"  # every logit's error goes straight into the output
 
@@ -38,9 +39,11 @@ def check_model(model: Any) -> None:
     if any(isinstance(module, QuantizedModule) for module in model.modules()):
         raise ValueError("the model is already quantized")
     embedding, head = model.get_input_embeddings(), getattr(model, "lm_head", None)
-    if not stock.is_lookup(embedding):
-        kind = type(embedding).__name__
-        raise TypeError(f"the embedding is a customized {kind}; it cannot be quantized")
+    found = families.decoder_of(model)
+    for table in tables_of(*found) if found else ():
+        if not stock.is_lookup(table):
+            kind = type(table).__name__
+            raise TypeError(f"the embedding is a customized {kind}; it cannot be quantized")
     if head is not None and (type(head) is not nn.Linear or "forward" in vars(head)):
         raise TypeError(f"lm_head is a customized {type(head).__name__}; it cannot be quantized")
     for name, module in {"the embedding": embedding, "lm_head": head}.items():
@@ -67,6 +70,9 @@ def quantize(
     assert found is not None
     base, family = found
     _quantize_ends(model, device, complete)
+    for table in tables_of(base, family)[1:]:
+        complete(table)
+        _quantize_table(table, device)
     for layer in getattr(base, family.layers):
         complete(layer)
         _quantize_layer(layer, family, format, device)
@@ -86,8 +92,7 @@ def _quantize_ends(model: Any, device: torch.device, load: Callable[[nn.Module],
     load(embedding)
     if head is not None and is_tied:
         load(head)
-    embedding.register_buffer("like", embedding.weight.data.new_empty(0), persistent=False)
-    _quantize(embedding, QuantizedEmbedding, _HEAD_FORMAT, device, {"weight": embedding.weight})
+    _quantize_table(embedding, device)
     if head is not None and is_tied:
         shared = {name: getattr(embedding, name) for name in embedding.stored()}
         _become(head, QuantizedLinear, _HEAD_FORMAT, embedding.layouts, shared)
@@ -96,23 +101,49 @@ def _quantize_ends(model: Any, device: torch.device, load: Callable[[nn.Module],
         _quantize(head, QuantizedLinear, _HEAD_FORMAT, device, {"weight": head.weight})
 
 
+def _quantize_table(table: Any, device: torch.device) -> None:
+    table.register_buffer("like", table.weight.data.new_empty(0), persistent=False)
+    _quantize(table, QuantizedEmbedding, _HEAD_FORMAT, device, {"weight": table.weight})
+
+
 def _quantize_layer(layer: Any, family: Family, format: str, device: torch.device) -> None:
-    """Routers are small and sensitive, and stay floats."""
-    stacks: dict[str, tuple[int, ...]] = {}
-    # From the shapes, since the layer may hold only one rank's share.
-    if len(family.qkv) == 1 and not family.interleaved:
-        path, attention = f"{family.attention}.{family.qkv[0]}", getattr(layer, family.attention)
-        query = as_rows(getattr(attention, family.o_proj)).shape[1]
-        stacks[path] = query, *[(len(as_rows(layer.get_submodule(path))) - query) // 2] * 2
-    if len(family.up) == 1 and family.gated:
-        stacks[f"mlp.{family.up[0]}"] = (as_rows(getattr(layer.mlp, family.down)).shape[1],) * 2
-    for path, module in layer.named_modules():
-        if type(module) in (nn.Linear, Conv1D):
+    stacks, floats = _stacks(layer, family), _gates(layer, family)
+    experts = family.experts and member(layer, family.experts.experts)
+    for module in layer.modules():
+        if type(module) in (nn.Linear, Conv1D) and module not in floats:
             matrices = {"weight": as_rows(module)}
-            _quantize(module, QuantizedLinear, format, device, matrices, stacks.get(path))
-        elif path == "mlp.experts":
+            _quantize(module, QuantizedLinear, format, device, matrices, stacks.get(module))
+        elif module is experts:
             matrices = {name: getattr(module, name) for name in ("gate_up_proj", "down_proj")}
             _quantize(module, QuantizedExperts, format, device, matrices)
+
+
+def _stacks(layer: Any, family: Family) -> dict[nn.Module, tuple[int, ...]]:
+    """From the shapes, since the layer may hold only one rank's share."""
+    stacks: dict[nn.Module, tuple[int, ...]] = {}
+    if len(family.qkv) == 1 and not family.interleaved:
+        qkv = member(layer, f"{family.attention}.{family.qkv[0]}")
+        query = as_rows(member(layer, f"{family.attention}.{family.o_proj}")).shape[1]
+        stacks[qkv] = query, *[(len(as_rows(qkv)) - query) // 2] * 2
+    if len(family.up) == 1 and family.gated:
+        gate_up = member(layer, f"{family.mlp}.{family.up[0]}")
+        stacks[gate_up] = (len(as_rows(gate_up)) // 2,) * 2
+    if isinstance(conv := family.recurrent, ShortConv) and member(layer, conv.name):
+        in_proj = member(layer, f"{conv.name}.{conv.in_proj}")
+        stacks[in_proj] = (len(as_rows(in_proj)) // 3,) * 3
+    return stacks
+
+
+def _gates(layer: Any, family: Family) -> list[nn.Module]:
+    """Routers, and gates with one value for a head, are small and sensitive. They stay floats."""
+    paths = [f"{family.attention}.{family.attention_gate}"] * (
+        family.attention_gate not in family.qkv
+    )
+    if family.experts:
+        paths += [f"{family.experts.router}.proj", family.experts.shared_gate or ""]
+    if isinstance(rule := family.recurrent, DeltaRule):
+        paths += [f"{rule.name}.{rule.decay}", f"{rule.name}.{rule.beta}"]
+    return [member(layer, path) for path in paths]
 
 
 def _quantize(

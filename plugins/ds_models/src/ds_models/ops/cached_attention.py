@@ -20,8 +20,8 @@ _QUERIES = 256  # at a time, which bounds the scores' memory and skips most of w
 
 def _rotate_and_store(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     keys: Tensor,
     values: Tensor,
     slots: Tensor,
@@ -32,6 +32,7 @@ def _rotate_and_store(
     value_bias: Tensor | None,
     query_weight: Tensor | None,
     key_weight: Tensor | None,
+    value_weight: Tensor | None,
     eps: float,
     offset: float,
     parts: int,
@@ -39,9 +40,9 @@ def _rotate_and_store(
 ) -> None:
     """Finish the projections: the queries go to `out`, and the keys and values to the cache.
 
-    Each head gets its bias. A query or key then gets its RMSNorm, which scales by `offset +
-    weight`, and its first `rotary_dim` elements are rotated, half against half, by the cosines and
-    sines in `rotation`. A step whose tensor is absent is skipped.
+    Each head gets its bias, and then its RMSNorm, which scales by `offset + weight`. The first
+    `rotary_dim` elements of a query or a key are rotated, half against half, by the cosines and
+    sines in `rotation`. A step whose tensor is absent is skipped, and so is an absent key or value.
 
     A token's slot is its block's number times `block_size`, plus its place in the block. If there
     is no such slot, the token is not stored and its `out` is NaN. With `parts=3`, each input holds
@@ -52,7 +53,9 @@ def _rotate_and_store(
     exists = (slots >= 0) & (slots < blocks * block_size)
     stored = slots[exists].long()
     sources = (query, query_bias, query_weight), (key, key_bias, key_weight)
-    for part, (source, bias, weight) in enumerate([*sources, (value, value_bias, None)]):
+    for part, (source, bias, weight) in enumerate([*sources, (value, value_bias, value_weight)]):
+        if source is None:
+            continue
         x = biased(source, bias).narrow(2, part % parts * head_dim, head_dim)
         if weight is not None:
             x = rms_normed(x, weight, eps, offset)
@@ -129,7 +132,9 @@ ROTATE_AND_STORE = Op(
     _rotate_and_store,
     {
         "query": Input("tokens, heads, parts * head_dim"),
-        **dict.fromkeys(("key", "value"), Input("tokens, kv_heads, parts * head_dim")),
+        **dict.fromkeys(
+            ("key", "value"), Input("tokens, kv_heads, parts * head_dim", default=None)
+        ),
         **dict.fromkeys(("keys", "values"), InPlace(_CACHE, contiguous=True)),
         "slots": Input("tokens", torch.int32),
         "rotary_dim": Scalar(int, default=0),
@@ -137,7 +142,9 @@ ROTATE_AND_STORE = Op(
         "query_bias": Input("heads, parts * head_dim", default=None),
         "key_bias": Input("kv_heads, parts * head_dim", default=None),
         "value_bias": Input("kv_heads, parts * head_dim", default=None),
-        **dict.fromkeys(("query_weight", "key_weight"), Input("head_dim", default=None)),
+        **dict.fromkeys(
+            ("query_weight", "key_weight", "value_weight"), Input("head_dim", default=None)
+        ),
         "eps": Scalar(float, default=1e-6),
         "offset": Scalar(float, default=0.0),
         "parts": Scalar(int, default=1),

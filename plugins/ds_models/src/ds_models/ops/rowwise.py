@@ -65,6 +65,11 @@ def _gated_activation(
     out.copy_(activated(biased(gate, gate_bias), activation) * biased(up, up_bias))
 
 
+def _sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+    """Multiply `x` by the sigmoid of `gate`, which has a value for each element or for each row."""
+    x.copy_(x * gate.float().sigmoid())
+
+
 LINEAR = Op(
     "linear",
     _linear,
@@ -103,4 +108,11 @@ GATED_ACTIVATION = Op(
     },
     requires=KNOWN_ACTIVATION,
     cases="ds_models.ops.cases.serving:GATED_ACTIVATION",
+)
+SIGMOID_GATE = Op(
+    "sigmoid_gate",
+    _sigmoid_gate,
+    {"x": InPlace("*rows, size"), "gate": Input("*rows, gates")},
+    requires={"gates in (1, size)": "a row of {size} cannot have {gates} gates"},
+    cases="ds_models.ops.cases.serving:SIGMOID_GATE",
 )

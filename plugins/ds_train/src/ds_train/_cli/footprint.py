@@ -100,7 +100,10 @@ class Footprint:
         state /= setup.ranks if setup.stage else 1
 
         kept = self._features * (0.8 * size if setup.is_fused else 1.3 * size + 1)
-        kept = kept * (1 + 2 * self._is_recurrent) + 14 * self._scored_heads * self._layers * tokens
+        kept = (
+            kept * (1 + 2 * (self._is_recurrent and not setup.is_fused))
+            + 14 * self._scored_heads * self._layers * tokens
+        )
         one_layer = kept / self._layers
         if setup.checkpointing:
             kept = one_layer + self._layers * self._hidden * size

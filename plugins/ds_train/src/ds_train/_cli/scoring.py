@@ -58,13 +58,19 @@ class _ScoringHead(Method):
     targets: Tensor | None = None
     checksum: Tensor | None = None  # of the last result
     scale = 1.0  # by which the model multiplies what the head gives
+    softcap = 0.0  # to which it then limits that
+
+    @property
+    def unit(self) -> float:
+        """Of the scores that leave the model. A cap leaves such small numbers as they are."""
+        return 2.0**-20 if self.softcap else 1.0
 
     def __call__(self, hidden: Tensor) -> Tensor:
         weight = self.module.weight
         if self.targets is None:
             return nn.functional.linear(hidden, weight)
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        operands = hidden.flatten(0, -2), weight, self.targets.flatten(), IGNORED, 0.0
+        operands = hidden.flatten(0, -2), weight, self.targets.flatten(), IGNORED, self.softcap
         if torch.is_grad_enabled():
             losses = LinearCrossEntropy.apply(*operands)  # type: ignore[no-untyped-call]
             columns = losses, torch.zeros_like(losses)
@@ -72,7 +78,7 @@ class _ScoringHead(Method):
             columns = losses_and_hits(*operands)
         scores = torch.stack(columns, -1).view(*self.targets.shape, 2)
         self.checksum = scores.detach().sum()
-        return scores / self.scale
+        return scores * (self.unit / self.scale)
 
 
 class Scorer:
@@ -89,6 +95,7 @@ class Scorer:
             self._head = vars(head)["forward"] = _ScoringHead(head)
             if family := families.of_config(base.config):
                 self._head.scale = family.logit_scale(base.config)
+                self._head.softcap = float(family.logit_softcap(base.config) or 0)
 
     @property
     def fuses_loss(self) -> bool:
@@ -156,7 +163,7 @@ class Scorer:
         if batch.positions is not None:
             options["position_ids"] = batch.positions
         logits: Tensor = model(input_ids=batch.inputs, use_cache=False, **options).logits
-        return logits
+        return logits / self._head.unit if self._head else logits
 
 
 def _holds(check: Callable[[], bool]) -> bool:

@@ -27,6 +27,11 @@ class FusedLanguageModel(FusedMethod):
         self.family = families.of_class(kind) or Family("", "")
         self.learned = output_class(kind, CausalLMOutputWithPast)
 
+    @property
+    def balance(self) -> Any:
+        """The loss that evens out the experts' loads, if the family has one."""
+        return getattr(sys.modules.get(self.family.home), "load_balancing_loss_func", None)
+
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = by_name(module, args, kwargs)
         refuse_packing_without_positions(module.base_model, given)  # which the head may drop
@@ -44,14 +49,11 @@ class FusedLanguageModel(FusedMethod):
         hidden = hidden.to(head.weight.device, product_dtype(head.weight))
         results = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
         loss = _loss(hidden, head.weight, labels, softcap, given)
-        if routed := results.get("router_logits"):
-            balance = sys.modules[self.family.home].load_balancing_loss_func
-            counts, mask = (
-                (module.num_experts, module.num_experts_per_tok),
-                given.get("attention_mask"),
-            )
-            results["aux_loss"] = balance(routed, *counts, mask)
-            loss = loss + module.router_aux_loss_coef * results["aux_loss"].to(loss.device)
+        if (routed := results.get("router_logits")) and self.balance:
+            settings = module if hasattr(module, "num_experts") else module.config.get_text_config()
+            counts = settings.num_experts, settings.num_experts_per_tok
+            results["aux_loss"] = self.balance(routed, *counts, given.get("attention_mask"))
+            loss = loss + settings.router_aux_loss_coef * results["aux_loss"].to(loss.device)
         result = self.learned(loss=loss, logits=LazyLogits(hidden, head, softcap), **results)
         wants_dict = module.config.return_dict if wants_dict is None else wants_dict
         return result if wants_dict else result.to_tuple()

@@ -17,7 +17,7 @@ from ds_accel.methods import guard_copies
 from ds_models import families
 from ds_models.stock import hook_tables
 from ds_models.trial import require_own_result
-from ds_train._fuse import layers
+from ds_train._fuse import layers, recurrent
 from ds_train._fuse.head import FusedLanguageModel
 from ds_train._fuse.packing import PackedModel
 from ds_train._fuse.stock import OPS, FusedMethod, has_kernels, has_stock_code
@@ -77,11 +77,15 @@ def _parts(model: nn.Module) -> Iterator[_Part]:
             elif _head_class(kind):
                 yield name, module, FusedLanguageModel
         elif (family := families.of_class(kind)) and kind.__module__ == family.home:
+            if "Vision" in kind.__name__ or "Audio" in kind.__name__:  # a tower's
+                continue
             methods = {
                 "RMSNorm": layers.FusedNorm,
                 "Attention": family.positions != "alibi" and layers.FusedAttention,
                 "MLP": family.gated and layers.FusedMlp,
                 "Experts": layers.FusedExperts,
+                "GatedDeltaNet": family.recurrent and recurrent.FusedDeltaRule,
+                "ShortConv": family.recurrent and recurrent.FusedShortConv,
             }
             for ending, method in methods.items():
                 if method and kind.__name__.endswith(ending):

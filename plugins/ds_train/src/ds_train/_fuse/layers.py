@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import ds_accel
+from ds_accel import DsAccelError
 from ds_models import stock
+from ds_train import _internals
 from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation
 from ds_train._fuse.stock import (
     FusedMethod,
@@ -36,11 +38,12 @@ _TORCH_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 class FusedNorm(FusedMethod):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        (x,), weight = (*args, *kwargs.values()), module.weight
+        (x,) = (*args, *kwargs.values())
+        weight = module.weight if getattr(module, "with_scale", True) else x.new_ones(x.shape[-1])
         dtype = torch.promote_types(x.dtype, weight.dtype)
         if not (suits_kernels(x, weight) and has_kernels("norm", x.device, dtype)):
             return None
-        eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        eps = getattr(module, stock.eps_name(module))
         # Gemma's heads come before the tokens, but do not lie that way in memory.
         order = (1, 2) if x.ndim == 4 and not x.is_contiguous() else (0, 0)
         inputs = x.transpose(*order).to(dtype), weight.to(dtype)
@@ -51,16 +54,21 @@ class FusedNorm(FusedMethod):
 class FusedMlp(FusedMethod):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         (x,), family = (*args, *kwargs.values()), self.family
-        function, down = getattr(module, family.activation), getattr(module, family.down)
+        function = getattr(module, family.activation) if family.activation else silu
+        down = getattr(module, family.down)
         if not (activation := _activation(function, x)):
             return None
         projected = [getattr(module, name)(x) for name in family.up]
         gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)
         if not suits_kernels(gate, up) or gate.dtype != up.dtype:
             return down(function(gate) * up)
-        if is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
-            return Gate.apply(gate, up, activation, down.weight.to(gate.dtype))
-        return down(Gate.apply(gate, up, activation, None))
+        return gate_and_project(gate, up, activation, down)
+
+
+def gate_and_project(gate: Tensor, up: Tensor, activation: str, down: Any) -> Any:
+    if is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
+        return Gate.apply(gate, up, activation, down.weight.to(gate.dtype))
+    return down(Gate.apply(gate, up, activation, None))
 
 
 class FusedExperts(FusedMethod):
@@ -89,6 +97,8 @@ class FusedExperts(FusedMethod):
 
 def _activation(function: Any, x: Tensor) -> str | None:
     is_served = suits_kernels(x) and has_kernels("gate", x.device, product_dtype(x))
+    if function is silu:
+        return "silu" if is_served else None
     return stock.activation_of(function) if is_served and can_be_skipped(function) else None
 
 
@@ -102,9 +112,10 @@ class FusedAttention(FusedMethod):
         interface["sdpa"] = _attend
         names = {name: value for name, value in own.__globals__.items() if name != "__name__"}
         names["ALL_ATTENTION_FUNCTIONS"] = interface
-        names["apply_rotary_pos_emb"] = functools.partial(
-            _rotate, names.get("apply_rotary_pos_emb")
-        )
+        if rotate := names.get("apply_rotary_pos_emb"):
+            takes_one = [*inspect.signature(rotate).parameters][1] == "cos"
+            ours = _rotate_one if takes_one else _rotate
+            names["apply_rotary_pos_emb"] = functools.partial(ours, rotate)
         self.learned = types.FunctionType(
             own.__code__, names, None, own.__defaults__, own.__closure__
         )
@@ -113,17 +124,30 @@ class FusedAttention(FusedMethod):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "past_key_values" in kwargs:  # a decorator of the class's own forward renames it
             return None
+        shares_keys = hasattr(module, "is_kv_shared_layer") and module.config.num_kv_shared_layers
+        if shares_keys and _internals.is_inside_custom_function():
+            raise DsAccelError(
+                "reentrant checkpointing would drop the gradients of keys and values that layers "
+                "share; give it use_reentrant=False"
+            )
         return self.learned(module, *args, **kwargs)
 
 
 def _rotate(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
     """Queries and keys are [batch, head, token, element]."""
-    is_served = suits_kernels(query, key, cos, sin) and has_kernels(
-        "rotation", key.device, key.dtype
-    )
-    if not is_served or cos.requires_grad or sin.requires_grad:
+    if not (suits_kernels(query) and _rotates(key, cos, sin)):
         return own(query, key, cos, sin)
     return [Rotation.apply(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (query, key)]
+
+
+def _rotate_one(own: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+    is_served = unsqueeze_dim == 2 and _rotates(x, cos, sin)  # so the tokens come before the heads
+    return Rotation.apply(x, cos, sin) if is_served else own(x, cos, sin, unsqueeze_dim)
+
+
+def _rotates(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    is_served = suits_kernels(x, cos, sin) and has_kernels("rotation", x.device, x.dtype)
+    return is_served and not (cos.requires_grad or sin.requires_grad)
 
 
 def _attend(

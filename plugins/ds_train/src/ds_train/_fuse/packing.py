@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 import ds_accel
 from ds_models.stock import by_name, positional_names
+from ds_train._fuse import recurrent
 from ds_train._fuse.stock import FusedMethod, product_dtype
 
 
@@ -31,23 +32,51 @@ class PackedModel(FusedMethod):
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         if not isinstance(positions, Tensor) or positions.shape[-1] < 2:
             return None
-        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
-            return None  # the caller has said who sees whom
+        if positions.ndim == 3 and len(positions) == 4:  # Qwen3.5's for text, and then for images
+            positions = positions[0]
         wants_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
         wants_cache |= bool(given.get("use_cache"))
-        if torch.compiler.is_compiling() and mask is None and not wants_cache:
-            return type(module).forward(module, **given | {"use_cache": False})
-        if not _is_packed(positions, mask):
-            return None
-        refuse_packing_without_positions(module, given)
+        # With any other mask, the caller has said who sees whom in attention.
+        padding = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        if not (torch.compiler.is_compiling() and mask is None and not wants_cache):
+            if (mask is not padding and not self._is_recurrent) or not _is_packed(
+                positions, padding
+            ):
+                return None
+            refuse_packing_without_positions(module, given)
         if wants_cache:
             raise ValueError("packed sequences cannot share a cache; leave out use_cache and cache")
-        if mask is not None:  # each padding token becomes a sequence of its own
-            follows_padding = pad(mask[:, :-1] == 0, (1, 0)) & (mask != 0)
+        if padding is not None:  # each padding token becomes a sequence of its own
+            follows_padding = pad(padding[:, :-1] == 0, (1, 0)) & (padding != 0)
             if (follows_padding & (positions != 0)).any():
                 raise ValueError("a packed sequence has padding inside it")
-            given |= {"attention_mask": None, "position_ids": positions * (mask != 0)}
+            positions = positions * (padding != 0)
+            given |= {
+                "attention_mask": None,
+                "position_ids": given["position_ids"] * (padding != 0),
+            }
+        if self._is_recurrent and hasattr(module, self.family.layers):
+            given[recurrent.STARTS] = self._starts(module, positions, given)
         return type(module).forward(module, **given | {"use_cache": False})
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return self.family is not None and self.family.recurrent is not None
+
+    def _starts(self, base: Any, positions: Tensor, given: dict[str, Any]) -> Tensor:
+        """As in transformers' masks, a sequence starts wherever the positions do not go on."""
+        for layer in getattr(base, self.family.layers):
+            mixer = getattr(layer, self.family.recurrent.name, None)
+            if mixer is not None and not isinstance(mixer.forward, recurrent.FusedRecurrence):
+                raise ValueError(
+                    f"a {type(mixer).__name__} is not fused, so it cannot keep packed sequences "
+                    "apart; pad them"
+                )
+        if positions.ndim != 2:
+            raise ValueError("packed sequences need position_ids of the shape [batch, tokens]")
+        inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+        is_first = pad(positions.diff() != 1, (1, 0), value=True).expand(len(inputs), -1)
+        return pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
 
     def _speed_up(self, weight: Tensor) -> None:
         """These settings hold for the whole process, so each waits until a pass needs it."""

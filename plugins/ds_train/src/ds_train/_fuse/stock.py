@@ -20,6 +20,8 @@ OPS = {
     "gate": ("gated_activation", "gated_backward"),
     "rotation": ("rotate_heads",),
     "attention": ("attention_forward", "attention_backward"),
+    "convolution": ("causal_conv", "causal_conv_backward"),
+    "delta rule": ("gated_delta_rule", "gated_delta_rule_backward"),
     "loss": ("cross_entropy_forward", "cross_entropy_backward"),
 }
 _PASSES = ("forward", "backward")
@@ -57,6 +59,9 @@ class FusedMethod(Method):
             result = self.run(module, *args, **kwargs)
             if result is not None:
                 return result
+        return self.own(module, *args, **kwargs)
+
+    def own(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, *args, **kwargs)
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,13 +71,19 @@ class FusedMethod(Method):
 
 def has_stock_code(module: nn.Module) -> bool:
     # torch 2.11 cannot compile a call that takes a module as a constant.
-    return bool(_is_stock_class(type(module), hasattr(module, "head_dim")))
+    return bool(
+        _is_stock_class(
+            type(module), hasattr(module, "head_dim"), hasattr(module, "conv_kernel_size")
+        )
+    )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_stock_class(kind: Any, is_attention: bool) -> bool:
+def _is_stock_class(kind: Any, is_attention: bool, is_recurrent: bool) -> bool:
     home = _home_of(kind)
     if not stock.is_stock(kind.forward, home):
+        return False
+    if is_recurrent and home and stock.patched_helpers(home):
         return False
     members = vars(sys.modules[home]) if is_attention and home else {}
     helpers = [members[name] for name in ("apply_rotary_pos_emb", "rotate_half") if name in members]

@@ -29,15 +29,15 @@ def traceable(shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def first_order(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `once_differentiable` can silently leave a term out of a second derivative."""
 
-    def checked(ctx: Any, grad: torch.Tensor) -> Any:
+    def checked(ctx: Any, *grads: torch.Tensor) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "a fused model has no second derivative, so create_graph must be off"
             )
-        return backward(ctx, grad)
+        return backward(ctx, *grads)
 
     return checked
 

@@ -61,6 +61,11 @@ GATED_ACTIVATION = {
         for activation in ("silu", "gelu_tanh")
     },
 }
+SIGMOID_GATE = {
+    "each element": Case(rows=3, size=1031, gates=1031),
+    "each row": Case(rows=5, size=37, gates=1),
+    "extremes": Case(gate=_EXTREMES, size=9, slack=1e-7),
+}
 
 
 def _rotation(*slots: int, **given: Any) -> Case:
@@ -69,7 +74,7 @@ def _rotation(*slots: int, **given: Any) -> Case:
 
 
 _NO_BIASES = _absent("query_bias", "key_bias", "value_bias")
-_NO_NORMS = _absent("query_weight", "key_weight")
+_NO_NORMS = _absent("query_weight", "key_weight", "value_weight")
 ROTATE_AND_STORE = {
     "one token, in many heads": _rotation(
         8, heads=34, head_dim=128, rotary_dim=128, **_NO_BIASES, **_NO_NORMS
@@ -77,6 +82,7 @@ ROTATE_AND_STORE = {
     "biases and norms": _rotation(14, 0, 4, 5, head_dim=42, rotary_dim=42, eps=0.3, offset=1.0),
     "a partial rotation": _rotation(6, 7, 2, head_dim=80, rotary_dim=34, **_NO_NORMS),
     "interleaved heads": _rotation(3, 9, heads=2, head_dim=5, parts=3, rotation=None, **_NO_NORMS),
+    "queries alone": _rotation(3, 9, head_dim=20, rotary_dim=20, key=None, value=None),
     "slots that do not exist": _rotation(15, 1, -1, head_dim=8, rotary_dim=8),
 }
 
