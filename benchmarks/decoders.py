@@ -1,4 +1,4 @@
-"""A pretrained Llama beside transformers and llama.cpp, on the same weights.
+"""A model beside transformers and llama.cpp, on the same weights.
 
 With --experts, the model is a random mixture of experts, and the peer is transformers alone.
 """
@@ -6,6 +6,7 @@ With --experts, the model is a random mixture of experts, and the peer is transf
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -23,6 +24,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
 import ds_accel
 import ds_infer
+from ds_infer import _reading
+from ds_infer._engine.paged import cache_bytes
+from ds_infer._share import Share
+from ds_models import families
 from harness import AVX2_ONLY, race
 
 TEXT = Path(__file__).parents[1] / "LICENSE"
@@ -33,6 +38,8 @@ EXPERTS = Qwen3MoeConfig(
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768},
     **{"num_experts": 32, "num_experts_per_tok": 8, "norm_topk_prob": True},
 )
+
+_FIRST_TOKENS = itertools.count(100)
 
 Run = Callable[[], list[float]]  # gives the start, and the time of each new token
 Contenders = dict[tuple[str, str], Run]  # by the format of the weights, and by name
@@ -58,6 +65,13 @@ def through_generate(model: Any, prompt: torch.Tensor, count: int) -> list[float
     return clock.times
 
 
+def through_engine(engine: ds_infer.Engine, prompt: torch.Tensor, count: int) -> list[float]:
+    """The prompt starts with another token each time, so that no cache has it."""
+    tokens = [next(_FIRST_TOKENS), *prompt[0, 1:].tolist()]
+    updates = engine.stream(tokens, max_new_tokens=count + 1, temperature=0, ignore_eos=True)
+    return [time.perf_counter(), *(time.perf_counter() for _ in updates)]
+
+
 def through_llama_cpp(peer: Any, prompt: torch.Tensor, count: int) -> list[float]:
     peer.reset()
     times, tokens = [time.perf_counter()], prompt.tolist()
@@ -75,16 +89,18 @@ def llama_cpp_contenders(plain: Any, prompt: torch.Tensor, options: Any) -> Cont
     contenders: Contenders = {}
     context, expected = options.prompt + options.tokens + 1, plain(prompt[:, :8]).logits[:, -1]
     with tempfile.TemporaryDirectory() as folder:
-        llama_cpp_peer.write_gguf(plain, floats := Path(folder, "model.gguf"))
+        llama_cpp_peer.write_gguf(options.model, floats := Path(folder, "model.gguf"))
+        theirs = llama_cpp_peer.LlamaCpp(floats, 8, False, len(prompt)).logits(
+            prompt[:, :8].tolist()
+        )
+        if torch.cosine_similarity(torch.tensor(theirs[:, 0]), expected.float()).mean() < 0.99:
+            raise SystemExit("llama.cpp's logits are not this model's")
         for weights in options.weights:
             kind = llama_cpp_peer.KINDS.get(weights)
             path = floats if kind is None else llama_cpp_peer.quantize_gguf(floats, kind)
             for name, flash in {"llama.cpp": False, "llama.cpp, flash": True}.items():
                 peer = llama_cpp_peer.LlamaCpp(path, context, flash, len(prompt))
                 contenders[weights, name] = partial(through_llama_cpp, peer, prompt, options.tokens)
-            theirs = torch.tensor(peer.logits(prompt[:, :8].tolist())[:, 0])
-            if torch.cosine_similarity(theirs, expected.float()).mean() < (0.8 if kind else 0.99):
-                raise SystemExit("llama.cpp's logits are not this model's")
     return contenders
 
 
@@ -101,10 +117,11 @@ def bytes_per_step(model: Any, context: int) -> float:
     for name, param in model.named_parameters():
         if "experts" in name:
             total += param.nbytes * config.num_experts_per_tok / len(param)
-        elif "embed_tokens" not in name or config.tie_word_embeddings:
+        elif "embed_tokens" not in name or (config.tie_word_embeddings and "per_layer" not in name):
             total += param.nbytes
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return total + context * per_token * model.dtype.itemsize
+    base, family = families.decoder_of(model)
+    per_token, state = cache_bytes(_reading.read(base, family, Share())[0])
+    return total + context * per_token + 2 * state
 
 
 def bandwidth(data: torch.Tensor) -> float:
@@ -119,6 +136,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--experts", action="store_true")
     parser.add_argument("--weights", nargs="+", choices=["bf16", "int8", "int4"], default=["bf16"])
+    parser.add_argument("--engine", action="store_true", help="time Engine too, for one prompt")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
     parser.add_argument("--tokens", type=int, default=32, help="decoded after the first")
@@ -179,6 +197,11 @@ def main() -> None:
             quantize=None if weights == "bf16" else weights,
         )
         contenders[weights, "ds-accel"] = partial(through_generate, ours, prompt, options.tokens)
+        if options.engine:
+            engine = ds_infer.Engine(ours, speculate=False)
+            contenders[weights, "ds-accel Engine"] = partial(
+                through_engine, engine, prompt, options.tokens
+            )
         read[weights] = bytes_per_step(ours, prompt.numel())  # llama.cpp's are the same size
     if "bf16" in options.weights and not options.no_transformers:
         run = partial(through_generate, plain, prompt, options.tokens)

@@ -1,18 +1,21 @@
-"""llama.cpp, through its C interface, on the weights of a transformers Llama."""
+"""llama.cpp, through its C interface, on the weights of a transformers model."""
 
 from __future__ import annotations
 
 import ctypes
+import subprocess
+import sys
 from pathlib import Path
-from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 
 KINDS = {"int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
 
+_CONVERTER = Path(sys.prefix, "llama-source", "convert_hf_to_gguf.py")  # `make bench` unpacks it
+_FILES = ["*.json", "*.txt", "model*.safetensors"]
 _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_SILENT, ctypes.c_void_p())
 
@@ -21,35 +24,13 @@ def uses_avx512() -> bool:
     return b"AVX512" in llama_cpp.llama_print_system_info()
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """Matrices in bf16 and norms in fp32, as llama.cpp's own converter stores them."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, param in model.named_parameters():
-        weight, stored = param.detach(), names.get_name(name, try_suffixes=[".weight"])
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring elements, where transformers rotates the two halves.
-            halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
-            weight = halves.transpose(1, 2).flatten(0, 2)
-        if weight.ndim == 1:
-            writer.add_tensor(stored, weight.float().numpy())
-        else:
-            data = weight.bfloat16().contiguous().view(torch.uint8).numpy()
-            writer.add_tensor(stored, data, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def write_gguf(name: str, path: Path) -> None:
+    """With llama.cpp's own converter, in bf16."""
+    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=_FILES)
+    command = [sys.executable, _CONVERTER, folder, "--outtype", "bf16", "--outfile", path]
+    # A random Qwen3.5 has no head for guessing tokens, which the converter would look for.
+    is_qwen = "qwen3_5" in Path(folder, "config.json").read_text()
+    subprocess.run([*command, *["--no-mtp"] * is_qwen], check=True, capture_output=True)
 
 
 def quantize_gguf(source: Path, kind: str) -> Path:

@@ -49,7 +49,7 @@ def contenders_for(name: str) -> dict[str, tuple[Logits, int]]:
     exact = load(dtype=torch.float32)
     found = {"transformers fp32": (partial(through_forward, exact), exact.get_memory_footprint())}
     with tempfile.TemporaryDirectory() as folder:
-        llama_cpp_peer.write_gguf(exact, path := Path(folder, "model.gguf"))
+        llama_cpp_peer.write_gguf(name, path := Path(folder, "model.gguf"))
         for format in (None, *llama_cpp_peer.KINDS):
             ours, start = load(dtype=torch.bfloat16), time.perf_counter()
             size = ds_infer.accelerate(ours, quantize=format).get_memory_footprint()

@@ -127,7 +127,7 @@ def peers(options: Any) -> dict[str, Contender]:
     with tempfile.TemporaryDirectory() as temporary:
         floats = Path(options.gguf or temporary, "model.gguf")
         if not floats.exists():
-            llama_cpp_peer.write_gguf(ds_models.load(options.model), floats)
+            llama_cpp_peer.write_gguf(options.model, floats)
         for kind, flash in itertools.product(options.formats, (False, True)):
             if not (path := floats.with_stem(kind)).exists():
                 llama_cpp_peer.quantize_gguf(floats, kind)

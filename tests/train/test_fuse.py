@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -67,6 +68,29 @@ def test_a_vocabulary_of_several_slices_whose_logits_are_never_whole():
         actual = results(ours, {"input_ids": ids, "labels": ids})
     assert_matches(actual, results(exact, {"input_ids": ids, "labels": ids}))
     assert max(sizes) <= ids.numel() * 20011 / 4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_tied_embedding_makes_no_second_gradient(family):
+    ours, exact = twins(family, tie_word_embeddings=True)
+    batch = {"input_ids": torch.tensor([[3, 0, 3, 9, 3]]), "labels": words(1, 5)}
+    makers = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            makers.extend([function.__name__] * (getattr(result, "shape", None) == (WORDS, 42)))
+            return result
+
+    with Watching():
+        found = results(ours, batch)
+    assert makers and not any(re.search("zeros|embedding|add|clone", name) for name in makers)
+    assert_matches(found, results(exact, batch))
+    for model in (ours, exact):  # and the logits that were kept serve one pass only
+        output = model(**batch, output_hidden_states=True)
+        for loss in (output.loss, output.hidden_states[1].sum(), output.loss):
+            loss.backward(retain_graph=True)
+    assert_matches(*({"tied": model.lm_head.weight.grad} for model in (ours, exact)))
 
 
 @pytest.mark.parametrize("family", FUSABLE)

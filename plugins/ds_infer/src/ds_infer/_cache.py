@@ -139,7 +139,7 @@ def adopt(cache: Any, decoder: Decoder, batch: int) -> int:
     for indices, kind in ((decoder.keyed, DynamicLayer), (decoder.recurrent, LinearAttentionLayer)):
         for index in indices:
             wanted[index] = kind
-    layers = list(cache.layers) or [kind() for kind in wanted]
+    layers: list[Any] = list(cache.layers) or [kind() for kind in wanted]
     if len(layers) != count or not all(map(isinstance, layers, wanted)):
         raise ValueError(f"the cache does not have {count} layers of this model's kinds")
     lengths = {int(layers[index].get_seq_length()) for index in decoder.keyed | decoder.recurrent}

@@ -51,9 +51,8 @@ class _Memory(NamedTuple):
     pools: dict[int, list[Tensor]]
 
     def is_same(self, other: _Memory) -> bool:
-        return all(
-            all(map(operator.is_, a.values(), b.values())) for a, b in zip(self, other, strict=True)
-        )
+        own, theirs = ([*each.slots.values(), *each.pools.values()] for each in (self, other))
+        return all(map(operator.is_, own, theirs))
 
 
 class _BoundStep:
@@ -101,7 +100,7 @@ class Runner:
         batch, tokens, _ = embedded.tokens.shape
         rotary_dims = tuple(cos.shape[-1] for cos, _ in rotations)
         shape = StepShape(batch * tokens, rotary_dims, query_scales is not None, keeps_history)
-        layers = [None] * len(decoder.blocks) if cache is None else cache.layers
+        layers: list[Any] = [None] * len(decoder.blocks) if cache is None else cache.layers
         first = layers[min(decoder.recurrent)] if decoder.recurrent else None
         recorded = _state_cache.recorded_tokens(first, decoder, tokens)
         memory = self._reserve(layers, batch, tokens, recorded)

@@ -53,7 +53,7 @@ def is_lookup(embedding: Any) -> bool:
     """Whether it only takes rows of its weight, times any `embed_scale`."""
     kind = type(embedding)
     is_scaled = kind.__name__.endswith("ScaledWordEmbedding") and is_stock(kind.forward)
-    is_own = "forward" not in vars(embedding)
+    is_own = "forward" not in vars(embedding) or has_optional_forward(embedding)
     return (kind is nn.Embedding or is_scaled) and is_own and embedding.max_norm is None
 
 

@@ -64,7 +64,11 @@ def require_own_result(kind: Any, config: Any, family: Family, fuse: Callable[[A
 
 def _miniature(kind: Any, config: Any, family: Family, hidden_size: int) -> Any:
     config, (heads, kv_heads, head_dim) = copy.deepcopy(config), head_shape(config)
-    settings = {"vocab_size": _WORDS, "hidden_size": hidden_size, "pad_token_id": None}
+    settings: dict[str, Any] = {
+        "vocab_size": _WORDS,
+        "hidden_size": hidden_size,
+        "pad_token_id": None,
+    }
     settings |= {"num_attention_heads": 4, "num_key_value_heads": 4 if kv_heads == heads else 2}
     settings |= {k: min(v, most) for k, most in _LARGEST.items() if (v := getattr(config, k, 0))}
     if family.positions.startswith("rotary"):  # whose scaling may have a factor for each element

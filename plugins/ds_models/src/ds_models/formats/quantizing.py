@@ -108,7 +108,7 @@ def _quantize_table(table: Any, device: torch.device) -> None:
 
 def _quantize_layer(layer: Any, family: Family, format: str, device: torch.device) -> None:
     stacks, floats = _stacks(layer, family), _gates(layer, family)
-    experts = family.experts and member(layer, family.experts.experts)
+    experts: Any = family.experts and member(layer, family.experts.experts)
     for module in layer.modules():
         if type(module) in (nn.Linear, Conv1D) and module not in floats:
             matrices = {"weight": as_rows(module)}

@@ -109,6 +109,7 @@ class Footprint:
             kept = one_layer + self._layers * self._hidden * size
         logits = self._words * (size + 14) * setup.holds_logits
         activations = tokens * (kept + one_layer + logits + (1 + size) * min(tokens, 2**13))
+        activations += self._words * min(tokens, self._hidden) * size  # logits that the loss keeps
         return int((weights + gradients) * size + state + activations) + self._fixed
 
     def plan(self, setup: Setup, most: int, available: int) -> tuple[Setup, int]:

@@ -25,6 +25,7 @@ from ds_train._data.packing import (
     packed,
     sequence_of,
 )
+from ds_train._fuse.embedding import tied, tying
 from ds_train._fuse.install import fuse_if_possible
 from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy, losses_and_hits
 from ds_train._fuse.stock import has_kernels
@@ -70,7 +71,13 @@ class _ScoringHead(Method):
         if self.targets is None:
             return nn.functional.linear(hidden, weight)
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        operands = hidden.flatten(0, -2), weight, self.targets.flatten(), IGNORED, self.softcap
+        operands = (
+            hidden.flatten(0, -2),
+            tied(weight),
+            self.targets.flatten(),
+            IGNORED,
+            self.softcap,
+        )
         if torch.is_grad_enabled():
             losses = LinearCrossEntropy.apply(*operands)  # type: ignore[no-untyped-call]
             columns = losses, torch.zeros_like(losses)
@@ -162,7 +169,8 @@ class Scorer:
             self._head.targets = batch.targets
         if batch.positions is not None:
             options["position_ids"] = batch.positions
-        logits: Tensor = model(input_ids=batch.inputs, use_cache=False, **options).logits
+        with tying():
+            logits: Tensor = model(input_ids=batch.inputs, use_cache=False, **options).logits
         return logits / self._head.unit if self._head else logits
 
 

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ds_accel import FallbackWarning
 from ds_models import Family, families
 from ds_models.stock import by_name, output_class
+from ds_train._fuse.embedding import tied, tying
 from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy
 from ds_train._fuse.logits import LazyLogits
 from ds_train._fuse.packing import refuse_packing_without_positions
@@ -41,14 +42,16 @@ class FusedLanguageModel(FusedMethod):
         if isinstance(kept, Tensor) or kept or not _has_plain_head(module):
             return None
         wants_dict = given.pop("return_dict", None)
-        outputs = module.base_model(**given, return_dict=True)
+        with tying():
+            outputs = module.base_model(**given, return_dict=True)
+            weight = tied(module.lm_head.weight)
         head, hidden = module.lm_head, outputs.last_hidden_state
         softcap = float(self.family.logit_softcap(module.config) or 0.0)
         if (scale := self.family.logit_scale(module.config)) != 1:
             hidden = hidden * scale
         hidden = hidden.to(head.weight.device, product_dtype(head.weight))
         results = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
-        loss = _loss(hidden, head.weight, labels, softcap, given)
+        loss = _loss(hidden, weight, labels, softcap, given)
         if (routed := results.get("router_logits")) and self.balance:
             settings = module if hasattr(module, "num_experts") else module.config.get_text_config()
             counts = settings.num_experts, settings.num_experts_per_tok

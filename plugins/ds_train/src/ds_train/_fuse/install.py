@@ -15,9 +15,10 @@ from ds_accel import FallbackWarning
 from ds_accel.contracts import selected_kernel
 from ds_accel.methods import guard_copies
 from ds_models import families
-from ds_models.stock import hook_tables
+from ds_models.stock import hook_tables, is_lookup
 from ds_models.trial import require_own_result
 from ds_train._fuse import layers, recurrent
+from ds_train._fuse.embedding import FusedEmbedding
 from ds_train._fuse.head import FusedLanguageModel
 from ds_train._fuse.packing import PackedModel
 from ds_train._fuse.stock import OPS, FusedMethod, has_kernels, has_stock_code
@@ -76,10 +77,13 @@ def _parts(model: nn.Module) -> Iterator[_Part]:
                 yield name, module, PackedModel
             elif _head_class(kind):
                 yield name, module, FusedLanguageModel
+                embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+                if is_lookup(embedding) and embedding.weight is getattr(head, "weight", None):
+                    yield f"{name}'s embedding", embedding, FusedEmbedding
         elif (family := families.of_class(kind)) and kind.__module__ == family.home:
             if "Vision" in kind.__name__ or "Audio" in kind.__name__:  # a tower's
                 continue
-            methods = {
+            methods: dict[str, Any] = {
                 "RMSNorm": layers.FusedNorm,
                 "Attention": family.positions != "alibi" and layers.FusedAttention,
                 "MLP": family.gated and layers.FusedMlp,

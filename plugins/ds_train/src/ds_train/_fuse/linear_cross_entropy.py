@@ -1,13 +1,14 @@
 """The head and its cross-entropy, a slice of the vocabulary at a time.
 
-Backward computes each slice's logits again. In return it needs no float32 sum as large as the
-head, since each slice of the head's gradient is complete after one product.
+Backward computes each slice's logits again, unless they are all smaller than the head. It needs no
+float32 sum as large as the head, since each slice of its gradient is complete after one product.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,8 +91,8 @@ def _gradient_shapes(grads: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) 
     return hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if rest[-1] else 0)
 
 
-@traceable(_gradient_shapes)
-def _losses_backward(
+def _backward(
+    kept: dict[int, Tensor],
     grads: Tensor,
     hidden: Tensor,
     weight: Tensor,
@@ -107,12 +108,26 @@ def _losses_backward(
     grad_weight = weight.new_empty(weight.shape if is_trained else 0)
     with torch.autocast(x.device.type, enabled=False):
         for first, part in _slices(x, weight):
-            slopes = x @ part.T
+            slopes = kept.pop(first) if first in kept else x @ part.T
             CROSS_ENTROPY_BACKWARD(slopes, targets, first, softcap, log_sums, grads)
             grad_x += slopes @ part
             if is_trained:
                 grad_weight[first : first + len(part)] = slopes.T @ x
     return hidden.new_zeros(hidden.shape).index_copy_(0, rows, grad_x.to(x.dtype)), grad_weight
+
+
+@traceable(_gradient_shapes)
+def _losses_backward(
+    grads: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    log_sums: Tensor,
+    ignored: int,
+    softcap: float,
+    is_trained: bool,
+) -> tuple[Tensor, Tensor]:
+    return _backward({}, grads, hidden, weight, labels, log_sums, ignored, softcap, is_trained)
 
 
 class LinearCrossEntropy(Function):
@@ -122,7 +137,16 @@ class LinearCrossEntropy(Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
     ) -> Tensor:
-        losses, log_sums = _losses(hidden, weight, labels, ignored, softcap)
+        if torch.compiler.is_compiling():
+            losses, log_sums = _losses(hidden, weight, labels, ignored, softcap)
+        else:
+            ctx.kept = {}
+
+            def keep(first: int, logits: Tensor) -> None:
+                if len(logits) <= weight.shape[1]:
+                    ctx.kept[first] = logits
+
+            losses, log_sums = _forward(hidden, weight, labels, ignored, softcap, keep)
         ctx.save_for_backward(hidden, weight, labels, log_sums)
         ctx.ignored, ctx.softcap = ignored, softcap
         return losses
@@ -132,7 +156,8 @@ class LinearCrossEntropy(Function):
     def backward(ctx: Any, grads: Tensor) -> Any:
         hidden, weight, labels, log_sums = ctx.saved_tensors
         is_trained = ctx.needs_input_grad[1]
-        grad_hidden, grad_weight = _losses_backward(
+        is_eager = hasattr(ctx, "kept")
+        grad_hidden, grad_weight = (partial(_backward, ctx.kept) if is_eager else _losses_backward)(
             grads, hidden, weight, labels, log_sums, ctx.ignored, ctx.softcap, is_trained
         )
         return grad_hidden, grad_weight if is_trained else None, None, None, None

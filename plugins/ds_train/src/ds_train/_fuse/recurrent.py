@@ -144,7 +144,7 @@ class FusedDeltaRule(FusedRecurrence):
             return out_proj(gated.view(gate.shape))  # type: ignore[no-any-return]
         dtype = torch.promote_types(mixed.dtype, norm.weight.dtype)
         normed = RmsNorm.apply(mixed.to(dtype), norm.weight.to(dtype), norm.variance_epsilon, 0.0)
-        return gate_and_project(gate, normed.flatten(2).to(gate.dtype), "silu", out_proj)
+        return gate_and_project(gate, normed.flatten(2).to(gate.dtype), "silu", out_proj)  # type: ignore[no-any-return]
 
 
 _DELTA_PARTS = ("delta rule", "norm", "gate")
