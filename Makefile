@@ -79,6 +79,10 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2 $(VENV)/llama-source
 	$(BIN)/python benchmarks/lean_quality.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/serving.py --avx2
+	$(BIN)/python benchmarks/shapes.py Qwen3.5-0.8B $(VENV)/qwen
+	$(BIN)/python benchmarks/finetuning.py --model $(VENV)/qwen --batch 1 --length 512 --contenders ds-accel bf16 --no-optimizer
+	$(BIN)/python benchmarks/decoders.py --model $(VENV)/qwen --weights bf16 int4 --prompt 512 --engine
+	$(BIN)/python benchmarks/recurrent_layers.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS)
 	$(BIN)/python benchmarks/decoders.py $(ALL_WEIGHTS) --avx2 --no-transformers
