@@ -205,3 +205,13 @@ def test_with_few_slots_requests_wait_and_nothing_changes(monkeypatch):
     for found, (right,) in zip(cached(engine, *prompts, **settings)[1], expected, strict=False):
         assert found.logprobs == right.logprobs
     assert engine._scheduler._states.pool.free == 3
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "llama"])
+def test_a_loaded_model_stays_fused_when_its_mode_changes(kind, tmp_path):
+    (theirs := decoder(kind)).save_pretrained(tmp_path)
+    ours = ds_train.fuse(type(theirs).from_pretrained(tmp_path))
+    fused = [module for module in ours.modules() if "forward" in vars(module)]
+    ours.train().eval().train()
+    assert all("forward" in vars(module) for module in fused)
+    assert_matches(results(ours, packed()), results(theirs.train(), unpacked()), 2e-4)

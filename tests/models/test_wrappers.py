@@ -67,3 +67,15 @@ def test_gemma_4_opens_with_the_unused_tensors_that_it_is_published_with(tmp_pat
     tensors["model.language_model.layers.2.self_attn.k_proj.weight"] = torch.ones(20, 42)
     save_file(tensors, path)
     torch.testing.assert_close(ds_models.load(tmp_path).state_dict(), theirs.state_dict())
+
+
+def test_gemma_4_reads_the_placeholder_of_an_image_as_padding():
+    theirs, ids = with_a_tower("gemma4"), words(1, 6).clamp(min=6)
+    ids[0, -2] = theirs.config.image_token_id
+    expected = theirs(ids).logits
+    torch.testing.assert_close(ds_infer.accelerate(copy.deepcopy(theirs))(ids).logits, expected)
+    engine = ds_infer.Engine(copy.deepcopy(theirs))
+    (reply,) = engine.generate([ids[0].tolist()], max_new_tokens=1, temperature=0, logprobs=0)
+    assert reply.logprobs[0].logprob == pytest.approx(
+        expected[0, -1].log_softmax(0).max().item(), abs=1e-4
+    )

@@ -18,6 +18,7 @@ from ds_infer._decoder import Linear
 from ds_infer._runner import Runner
 from ds_infer._share import Share
 from ds_models import Family, stock
+from ds_models.family import without_placeholders
 from ds_models.formats.modules import Quantized, QuantizedLinear, product
 from ds_models.no_backward import without_backward
 from ds_models.trial import require_own_result
@@ -154,6 +155,9 @@ class TextOnly(Method):
             others += [value] * (not is_text)
         if any(part is not None for part in others):
             raise ValueError("an accelerated model takes text alone, and no image, video or sound")
+        if (ids := given.get("input_ids")) is not None:
+            family = _stock.decoder_of(wrapper)[1]
+            given["input_ids"] = without_placeholders(ids, wrapper.config, family)
         wants_dict = _or_default(given.pop("return_dict", None), wrapper.config.return_dict)
         kind = stock.output_class(type(wrapper), BaseModelOutputWithPast)
         if kind is BaseModelOutputWithPast:  # as Qwen3.5's says, whose head then reads more

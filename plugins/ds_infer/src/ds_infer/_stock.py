@@ -81,6 +81,7 @@ def check_module(name: str, module: nn.Module, family: Family) -> None:
 def check_hooks(name: str, module: nn.Module) -> None:
     hooks = stock.hook_tables(module, ("forward",))
     is_replaced = "forward" in vars(module) and not isinstance(module.forward, Method)
+    is_replaced &= not stock.has_hub_forward(module)
     if is_replaced or not all(stock.is_stock(h) for t in hooks for h in t.values()):
         raise ValueError(f"{name} has a hook or a replaced forward, which fused kernels would skip")
 

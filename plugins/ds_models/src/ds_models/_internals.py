@@ -9,6 +9,7 @@ from torch import nn
 
 from ds_accel.private_api import missing
 
+HUB_KERNEL = "_kernel_repo"  # on a module whose `forward` Hugging Face's `kernels` has replaced
 IMPLEMENTATIONS = {"attention": "_attn_implementation", "experts": "_experts_implementation"}
 
 

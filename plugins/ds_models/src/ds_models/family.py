@@ -19,6 +19,7 @@ class Family:
     _: KW_ONLY
     module: str = ""  # that defines its classes, unless it is transformers' for this `model_type`
     wrappers: tuple[str, ...] = ()  # types of vision models that hold it as `language_model`
+    placeholders: tuple[str, ...] = ()  # a wrapper's settings: tokens that it embeds as padding
     # Settings of the config, each with the only value, besides None, that can be served
     fixed: Mapping[str, object] = field(default_factory=dict)
     by_layer: tuple[str, ...] = ()  # settings that the config's `per_layer_config` may vary
@@ -91,6 +92,14 @@ def member(parent: Any, path: str | None) -> Any:
     for name in (path or "").split("."):
         parent = getattr(parent, name, None)
     return parent
+
+
+def without_placeholders(ids: Any, config: Any, family: Family) -> Any:
+    """`config` is the whole model's."""
+    for name in family.placeholders:
+        if (token := getattr(config, name, None)) is not None:
+            ids = ids.masked_fill(ids == token, config.get_text_config().pad_token_id)
+    return ids
 
 
 def tables_of(base: Any, family: Family) -> list[Any]:

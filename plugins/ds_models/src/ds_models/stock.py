@@ -97,6 +97,21 @@ def has_optional_forward(module: nn.Module) -> bool:
     return isinstance(forward, Method) and forward.is_optional
 
 
+def has_hub_forward(module: nn.Module) -> bool:
+    """One from Hugging Face's `kernels`, which computes what the class's own does."""
+    return _internals.HUB_KERNEL in vars(module)
+
+
+def switch_off_hub_kernels(model: nn.Module) -> None:
+    """While they are on, `train()` and `eval()` reset the `forward` of each module that has one."""
+    for whole in filter(lambda module: getattr(module, "use_kernels", False), model.modules()):
+        replaced = (each for each in whole.modules() if "forward" in vars(each))
+        kept = {each: each.forward for each in replaced if not has_hub_forward(each)}
+        whole.use_kernels = False  # type: ignore[assignment]
+        for module, forward in kept.items():
+            vars(module)["forward"] = forward
+
+
 def by_name(module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call. Families take their positional ones in different orders."""
     names = positional_names(type(module)) if arguments else ()

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from ds_accel.contracts import pin
 from ds_models import stock
@@ -44,6 +45,9 @@ def require_own_result(kind: Any, config: Any, family: Family, fuse: Callable[[A
     ):
         for op in PLAIN_OPS:  # the host may have no kernels
             pins.enter_context(pin(op, "reference"))
+        # What transformers says of its own slow code is not about the user's model.
+        pins.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         torch.default_generator.manual_seed(0)
         try:
             try:

@@ -27,7 +27,7 @@ from ds_infer._step.caches import Caches, Kept, Layout, Pages, Sequences, States
 from ds_infer._step.workspace import Buffers
 from ds_infer._watch import Watch
 from ds_models import Family
-from ds_models.family import tables_of
+from ds_models.family import tables_of, without_placeholders
 from ds_models.formats.modules import QuantizedEmbedding
 
 _KEPT_SHAPES = 2 * MAX_RUNNING
@@ -178,6 +178,8 @@ class PagedRunner:
         return step, positions, program
 
     def _embedding(self, step: Step, ids: Tensor, positions: Tensor) -> Iterator[Call]:
+        if self._family.placeholders:
+            yield lambda: ids.copy_(without_placeholders(ids, self._model.config, self._family))
         targets = step.residual, step.layer_embeddings
         for table, out in zip(tables_of(self._base, self._family), targets, strict=False):
             yield from self._look_up(table, ids, out)

@@ -30,6 +30,7 @@ FAMILY = Family(
     "Gemma4TextModel",
     module="transformers.models.gemma4.modeling_gemma4",
     wrappers=("gemma4",),
+    placeholders=("image_token_id", "video_token_id", "audio_token_id"),
     fixed={"output_router_logits": False},
     by_layer=("head_dim", "num_key_value_heads"),
     miniature=_miniature,

@@ -15,7 +15,7 @@ from ds_accel import FallbackWarning
 from ds_accel.contracts import selected_kernel
 from ds_accel.methods import guard_copies
 from ds_models import families
-from ds_models.stock import hook_tables, is_lookup
+from ds_models.stock import hook_tables, is_lookup, switch_off_hub_kernels
 from ds_models.trial import require_own_result
 from ds_train._fuse import layers, recurrent
 from ds_train._fuse.embedding import FusedEmbedding
@@ -43,6 +43,7 @@ def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
             + families.names()
         )
     _check(parts)
+    switch_off_hub_kernels(model)
     if left := _install(parts, fast_bf16):
         more = f" and {len(left) - 1} more" * (len(left) > 1)
         message = f"fuse() leaves parts whose code has been replaced: {left[0] or 'the loss'}{more}"
@@ -64,6 +65,7 @@ def fuse_if_possible(model: nn.Module, device: torch.device, dtype: torch.dtype)
     except ValueError as error:
         warnings.warn(f"the model is not fused: {error}", FallbackWarning, stacklevel=2)
         return None
+    switch_off_hub_kernels(model)
     _install(parts, fast_bf16=False)
     return ", ".join(sorted({selected_kernel(OPS[part][0], device, dtype) for part in served}))
 

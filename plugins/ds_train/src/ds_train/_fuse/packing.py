@@ -69,8 +69,8 @@ class PackedModel(FusedMethod):
             mixer = getattr(layer, self.family.recurrent.name, None)
             if mixer is not None and not isinstance(mixer.forward, recurrent.FusedRecurrence):
                 raise ValueError(
-                    f"a {type(mixer).__name__} is not fused, so it cannot keep packed sequences "
-                    "apart; pad them"
+                    f"a {type(mixer).__name__} has a replaced forward, so it cannot keep packed "
+                    "sequences apart; pad them"
                 )
         if positions.ndim != 2:
             raise ValueError("packed sequences need position_ids of the shape [batch, tokens]")
