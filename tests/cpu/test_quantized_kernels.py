@@ -6,11 +6,11 @@ import torch
 from ds_accel import ops
 from ds_accel.contracts import op_named
 from ds_cpu._library import probe_variant, runnable_variants
-from ds_cpu_plugin import _DOT_VARIANTS
+from ds_cpu_plugin import DOT_VARIANTS
 from support.language_models import error
 from support.quantized import FORMATS, decoded, pinned
 
-VARIANTS = runnable_variants() + [v for v in _DOT_VARIANTS if probe_variant(v).state == "ready"]
+VARIANTS = runnable_variants() + [v for v in DOT_VARIANTS if probe_variant(v).state == "ready"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
