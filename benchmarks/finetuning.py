@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 
 from harness import AVX2_ONLY
 
-PEERS = ("fp32", "autocast", "compiled", "bf16")
-OURS = ("ds-accel", "ds-accel-adamw", "ds-accel-fp32")
+PEERS = ("fp32", "autocast", "compiled", "bf16", "qlora")
+OURS = ("ds-accel", "ds-accel-adamw", "ds-accel-fp32", "ds-accel-int8", "ds-accel-int4")
 PRODUCTS = "products"
 HOPELESS = 4  # times the fastest contender's step, beyond which one timing is enough
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers.models.llama import modeling_llama  # noqa: F401  # not to count as model memory
 
 import ds_accel
+import ds_models
 from ds_accel.optim import FusedAdamW
 from ds_train import LeanAdamW, fuse, prepare
 from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy
@@ -29,10 +30,17 @@ def build(name: str, options: argparse.Namespace) -> Step:
     accelerator = ds_accel.get_accelerator()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
     is_narrow = name in ("compiled", "bf16", "ds-accel", "ds-accel-adamw")
-    if name == "products":  # in the faster dtype
+    format = name.removeprefix("ds-accel-") if name.startswith("ds-accel-int") else None
+    if name in ("products", "qlora") or format:  # in the faster dtype
         is_narrow = torch.bfloat16 in accelerator.native_dtypes()
     dtype, device = torch.bfloat16 if is_narrow else torch.float32, accelerator.device()
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    if format:
+        model = ds_models.load(options.model, dtype, format)
+    else:
+        more = {"quantization_config": nf4(dtype)} if name == "qlora" else {}
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=dtype, **more
+        )
     model.to(device).train()
     ids = torch.randint(model.config.vocab_size, (options.batch, options.length), device=device)
     if options.loss_alone:
@@ -48,6 +56,13 @@ def build(name: str, options: argparse.Namespace) -> Step:
         kind = LeanAdamW if name == "ds-accel" else FusedAdamW
         return ours(model, ids, kind, options.stage)
     return stock(name, model, ids, options.ranks)
+
+
+def nf4(dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
+    """As in the QLoRA paper."""
+    settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
+    named = {f"bnb_4bit_{name}": value for name, value in settings.items()}
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, **named)
 
 
 def passes(model: nn.Module, ids: torch.Tensor) -> Step:

@@ -134,12 +134,16 @@ def test_saving_and_touching_a_float_weight_are_refused(tmp_path):
     weight = nn.Parameter(torch.zeros(53, 42))
     for edit in (
         lambda: layer.weight.zero_(),
+        lambda: layer.weight.data[3, 4].fill_(1),
+        lambda: layer.weight.view(-1).mul_(2),
+        lambda: setattr(layer.weight, "data", weight),
         lambda: setattr(layer, "weight", weight),
         lambda: layer.register_parameter("weight", weight),
-        lambda: ours.resize_token_embeddings(300),
     ):
-        with pytest.raises(AttributeError, match="quantized to int8"):
+        with pytest.raises(DsAccelError, match="quantized, so it cannot change"):
             edit()
+    with pytest.raises(TypeError, match="QuantizedEmbedding"):
+        ours.resize_token_embeddings(300)
     assert torch.equal(logits(ours), before) and not any(tmp_path.iterdir())
 
 

@@ -10,7 +10,8 @@ from scipy.linalg import hadamard
 from ds_accel import ops
 
 FORMATS = ("int8", "int4")
-PRODUCTS = [f"{op}[{format}]" for op in ("linear", "gated_experts") for format in FORMATS]
+_PRODUCTS = ("linear", "add_linear", "linear_backward", "gated_experts")
+PRODUCTS = [f"{op}[{format}]" for op in _PRODUCTS for format in FORMATS]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 import ds_accel
+import ds_models
 import ds_train
 from ds_accel import DsAccelError
 from ds_accel.optim import FusedAdamW
@@ -231,6 +232,28 @@ def test_an_8_bit_adamw_becomes_ours_and_a_resume_without_attach_is_explained(tm
     assert type(trainer.optimizer.optimizer) is ds_train.LeanAdamW
     with pytest.raises(DsAccelError, match=r"8-bit state.*attach\(trainer\)"):
         train(make(tmp_path, **SAVING), tmp_path / "checkpoint-2")
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trl_trains_an_adapter_without_decoding_its_quantized_base(tmp_path, method, monkeypatch):
+    huggingface.setup()
+    pairs = [{"prompt": "Say a", "chosen": " aaa", "rejected": " b"}] * 2
+    settings = {"max_steps": 6, "learning_rate": 0.02, "logging_steps": 1, "report_to": []}
+    trainer = getattr(trl, f"{method}Trainer")(
+        ds_models.load(save_tiny_model(tmp_path / "base"), quantize="int8"),
+        args=getattr(trl, f"{method}Config")(tmp_path, **settings),
+        train_dataset=datasets.Dataset.from_list(
+            pairs if method == "DPO" else [{"text": "aaa"}] * 2
+        ),
+        processing_class=byte_tokenizer(),
+        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    monkeypatch.setattr("ds_models.formats.matrices.dequantize", None)
+    huggingface.attach(trainer)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < 0.97 * losses[0]
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").peft_config
 
 
 @pytest.mark.parametrize("method", ["DPO", "KTO", "GRPO", "precomputed DPO"])

@@ -12,6 +12,7 @@ from ds_accel.weights._source import Source, list_tensors
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+BASE_FORMAT = "quantization.json"  # beside an adapter that was trained on quantized weights
 _PICKLED = "pytorch_model.bin"
 
 

@@ -25,6 +25,7 @@ DS_INLINE svec signed_pairs(uvec codes, ivec x) {
 }
 DS_INLINE ivec add_halves(svec x) { return (ivec)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 DS_INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+DS_INLINE ivec from_bytes(const uint8_t *at) { return (ivec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)at)); }
 DS_INLINE bvec low_bytes(ivec x) { return (bvec)_mm512_cvtepi32_epi8((__m512i)x); }
 
 #elif defined(DS_ISA_AVX2)
@@ -40,6 +41,7 @@ DS_INLINE svec signed_pairs(uvec codes, ivec x) {
 }
 DS_INLINE ivec add_halves(svec x) { return (ivec)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 DS_INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+DS_INLINE ivec from_bytes(const uint8_t *at) { return (ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at)); }
 DS_INLINE bvec low_bytes(ivec x) {
     __m128i halves = (__m128i)shorten((uvec)x & 0xff);
     return (bvec)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
@@ -68,6 +70,7 @@ DS_INLINE ivec add_halves(svec x) { return ((ivec)((uvec)x << 16) >> 16) + ((ive
 #if LANES == 4
 DS_INLINE svec nibble_pairs(uvec codes, ivec x) { return signed_pairs(codes, x); }
 DS_INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)choose_bits(a > b, (uvec)a, (uvec)b); }
+DS_INLINE ivec from_bytes(const uint8_t *at) { return (ivec){at[0], at[1], at[2], at[3]}; }
 DS_INLINE bvec low_bytes(ivec x) { return __builtin_convertvector(x, bvec); }
 #endif
 
@@ -75,6 +78,16 @@ DS_INLINE bvec low_bytes(ivec x) { return __builtin_convertvector(x, bvec); }
 enum { HAS_DOTS = 0, DOTS_ARE_UNSIGNED = 0 };
 DS_INLINE ivec add_dots(ivec sums, uvec codes, ivec x) { return sums + add_halves(signed_pairs(codes, x)); }
 #endif
+
+/* Magnitudes are ordered as their bits are, with a NaN above them all. */
+DS_INLINE ivec magnitudes(vec x) { return (ivec)x & INT32_MAX; }
+
+/* It is the first lane of the result. */
+DS_INLINE ivec largest_lane(ivec most) {
+    for (int width = LANES; width > 1; width /= 2)
+        most = larger_integers((ivec)zip((vec)most, (vec)most, 0), (ivec)zip((vec)most, (vec)most, 1));
+    return most;
+}
 
 /* The compiler may reorder a chain of integer sums, and then runs out of registers. */
 DS_INLINE ivec kept_in_order(ivec sums) {

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     ds_quantized_args a;
     rounded_group *rounded;
-    int64_t groups, threads;
+    int64_t groups, threads, adds;
     progress *shares;
 } product;
 
@@ -33,13 +33,10 @@ DS_INLINE int height_at(const product *p, int64_t row) {
     return left > 4 ? TALLEST : left > 2 ? 4 : left;
 }
 
-/* Magnitudes are ordered as their bits are, with a NaN above them all. */
 DS_INLINE float largest_magnitude(const vec x[GROUP / LANES]) {
-    ivec most = (ivec)x[0] & INT32_MAX;
-    for (int k = 1; k < GROUP / LANES; k++) most = larger_integers(most, (ivec)x[k] & INT32_MAX);
-    for (int width = LANES; width > 1; width /= 2)
-        most = larger_integers((ivec)zip((vec)most, (vec)most, 0), (ivec)zip((vec)most, (vec)most, 1));
-    return ((vec)most)[0];
+    ivec most = magnitudes(x[0]);
+    for (int k = 1; k < GROUP / LANES; k++) most = larger_integers(most, magnitudes(x[k]));
+    return ((vec)largest_lane(most))[0];
 }
 
 DS_INLINE int uses_dots(const product *p) { return HAS_DOTS && p->a.may_dot; }
@@ -200,6 +197,10 @@ DS_INLINE void multiply_rows(const product *p, int bits, int dots, int64_t row, 
     }
 }
 
+DS_INLINE void put(const product *p, int64_t at, int64_t count, vec x) {
+    store(p->a.out, p->a.out_dtype, at, count, p->adds ? x + load(p->a.out, p->a.out_dtype, at, count) : x);
+}
+
 static __attribute__((noinline)) void store_tile(const product *p, int64_t row, const int64_t *panels,
                                                  int strands, vec out[][VECTORS]) {
     const ds_quantized_args *a = &p->a;
@@ -207,8 +208,8 @@ static __attribute__((noinline)) void store_tile(const product *p, int64_t row, 
         for (int n = 0; n < strands * PER_PANEL; n++) {
             const int64_t output = panels[n / PER_PANEL] * PANEL_ROWS + n % PER_PANEL * LANES;
             const int64_t at = (row + m) * a->outputs + output, left = a->outputs - output;
-            if (left >= LANES) store(a->out, a->out_dtype, at, LANES, out[m][n]);
-            else if (left > 0) store(a->out, a->out_dtype, at, left, out[m][n]);
+            if (left >= LANES) put(p, at, LANES, out[m][n]);
+            else if (left > 0) put(p, at, left, out[m][n]);
         }
 }
 
@@ -238,18 +239,42 @@ static void multiply(const void *context, int64_t share, int64_t end) {
     for (; share <= end; share++) multiply_share(*p, share % p->threads);
 }
 
+/* Products of one x, which is rounded once for them all. */
+static void run_products(const ds_quantized_args *each, int count, int adds, void *scratch, int64_t threads) {
+    for (int64_t row = 0; row < each->rows; row += QUANTIZED_TOKENS)
+        for (const ds_quantized_args *args = each; args < each + count; args++) {
+            progress shares[threads];
+            for (int64_t k = 0; k < threads; k++) atomic_init(&shares[k].claimed, 0);
+            product p = {*args, scratch, groups_in(args->inputs), threads, adds, shares};
+            p.a.rows = ds_min(QUANTIZED_TOKENS, args->rows - row);
+            p.a.x += row * args->inputs * ds_element_size(args->dtype);
+            p.a.out += row * args->outputs * ds_element_size(args->out_dtype);
+            const int64_t last = (p.a.rows - 1) / TALLEST * TALLEST;
+            if (args == each) ds_each_row(round_rows, &p, last + height_at(&p, last), 4 * args->inputs, threads);
+            ds_parallel(multiply, &p, threads, threads);
+        }
+}
+
 void DS_IN_VARIANT(quantized_product)(const ds_quantized_args *args, void *scratch, int64_t threads) {
-    for (int64_t row = 0; row < args->rows; row += QUANTIZED_TOKENS) {
-        progress shares[threads];
-        for (int64_t k = 0; k < threads; k++) atomic_init(&shares[k].claimed, 0);
-        product p = {*args, scratch, groups_in(args->inputs), threads, shares};
-        p.a.rows = ds_min(QUANTIZED_TOKENS, args->rows - row);
-        p.a.x += row * args->inputs * ds_element_size(args->dtype);
-        p.a.out += row * args->outputs * ds_element_size(args->out_dtype);
-        const int64_t last = (p.a.rows - 1) / TALLEST * TALLEST;
-        ds_each_row(round_rows, &p, last + height_at(&p, last), 4 * args->inputs, threads);
-        ds_parallel(multiply, &p, threads, threads);
-    }
+    run_products(args, 1, 0, scratch, threads);
+}
+
+DS_STRUCT(ds_add_linear_args,
+    const char *x;
+    const uint8_t *codes, *codes2, *codes3;
+    const uint16_t *scales, *scales2, *scales3;
+    char *out, *out2, *out3;
+    int64_t dtype, bits, may_dot, rows, outputs, outputs2, outputs3, inputs;
+);
+
+DS_ENTRY(add_linear, ds_add_linear_args) {
+    const ds_quantized_args first = {args->x, args->codes, args->scales, args->out, args->dtype, args->dtype,
+                                     args->bits, args->may_dot, args->rows, args->outputs, args->inputs};
+    ds_quantized_args each[] = {first, first, first};
+    each[1].codes = args->codes2, each[1].scales = args->scales2, each[1].out = args->out2, each[1].outputs = args->outputs2;
+    each[2].codes = args->codes3, each[2].scales = args->scales3, each[2].out = args->out3, each[2].outputs = args->outputs3;
+    void *scratch = ds_scratch(quantized_scratch_bytes(args->rows, args->inputs));
+    if (scratch) run_products(each, args->outputs3 ? 3 : args->outputs2 ? 2 : 1, 1, scratch, threads);
 }
 
 DS_ENTRY(quantized_linear, ds_quantized_args) {

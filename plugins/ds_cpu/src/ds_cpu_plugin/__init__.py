@@ -29,8 +29,10 @@ OPS = (
 _QUANTIZED_OPS = {  # with their formats and variants
     "quantize": (("int8", "int4"), VARIANTS),
     "embedding": (("int8",), VARIANTS),
-    "linear": (("int8", "int4"), VARIANTS + DOT_VARIANTS),
-    "gated_experts": (("int8", "int4"), VARIANTS + DOT_VARIANTS),
+    **dict.fromkeys(
+        ("linear", "add_linear", "linear_backward", "gated_experts"),
+        (("int8", "int4"), VARIANTS + DOT_VARIANTS),
+    ),
 }
 
 

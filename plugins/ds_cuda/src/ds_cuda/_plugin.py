@@ -28,7 +28,7 @@ _KERNELS = {
 }
 _QUANTIZED_KERNELS = {
     (op, format): f"ds_cuda._quantized:{op}"
-    for op in ("linear", "gated_experts")
+    for op in ("linear", "add_linear", "linear_backward", "gated_experts")
     for format in ("int8", "int4")
 }
 _DRIVER_FILE, _DRIVER_LIBRARY = "/dev/nvidiactl", "libcuda.so.1"

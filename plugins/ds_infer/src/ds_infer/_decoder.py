@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_models.formats.modules import Quantized
+from ds_models.formats.lora import Factors
+from ds_models.formats.matrices import Quantized
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Norm:
 class Linear:
     weight: Tensor | Quantized  # [outputs, inputs]
     bias: Tensor | None
+    adapter: Factors | None = None  # of a quantized weight, with a scale of 1
 
     @property
     def outputs(self) -> int:
@@ -116,6 +118,7 @@ class Mixture:
     gate_up: Tensor | Quantized  # [experts, 2 * inner_size, hidden_size]
     activation: str
     down: Tensor | Quantized  # [experts, hidden_size, inner_size]
+    adapters: tuple[Factors | None, Factors | None]  # of those two
     output_norm: Norm | None
     shared: Mlp | None
     shared_gate: Linear | None

@@ -19,7 +19,8 @@ from ds_infer._runner import Runner
 from ds_infer._share import Share
 from ds_models import Family, stock
 from ds_models.family import without_placeholders
-from ds_models.formats.modules import Quantized, QuantizedLinear, product
+from ds_models.formats.matrices import Quantized, product
+from ds_models.formats.modules import QuantizedLinear
 from ds_models.no_backward import without_backward
 from ds_models.trial import require_own_result
 

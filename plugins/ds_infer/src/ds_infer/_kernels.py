@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ds_accel
 from ds_accel.contracts import Op, op_named
-from ds_models.formats.modules import Quantized
+from ds_models.formats.matrices import Quantized
 
 Call = Callable[[], object]
 

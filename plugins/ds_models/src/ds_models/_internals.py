@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 
-from ds_accel.private_api import missing
+from ds_accel.private_api import find, missing
 
 HUB_KERNEL = "_kernel_repo"  # on a module whose `forward` Hugging Face's `kernels` has replaced
 IMPLEMENTATIONS = {"attention": "_attn_implementation", "experts": "_experts_implementation"}
+CONVERT = find("torch:ops.aten._to_copy.default")  # the operator under `to`
+pytree = find("torch.utils._pytree")
+NO_TORCH_FUNCTION: Any = find("torch._C:_disabled_torch_function_impl")
+wrapper_tensor = find("torch:Tensor._make_wrapper_subclass")
+
+
+def is_called_for_peft_targets() -> bool:
+    """Whether the caller's own caller is peft, looking for its `target_parameters`."""
+    frame = sys._getframe(2)
+    converts = frame.f_globals.get("__name__") == "peft.utils.transformers_weight_conversion"
+    return converts or frame.f_code.co_name == "_inject_parameters"
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that one of torch's operators changes."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    written = (each.name for each in declared if each.alias_info and each.alias_info.is_write)
+    return list(pytree.tree_leaves([given.get(name) for name in written]))
 
 
 def hook_tables(module: nn.Module | None, passes: tuple[str, ...]) -> list[dict[Any, Any]]:

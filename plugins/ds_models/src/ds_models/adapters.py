@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import json
 import re
 import warnings
 from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -16,9 +18,12 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers.utils.hub import cached_file
 
-from ds_accel.weights import INDEX, WEIGHTS, dithered
+from ds_accel.weights import BASE_FORMAT, INDEX, WEIGHTS, dithered
 from ds_models import hub
+from ds_models.formats import FORMATS
+from ds_models.formats.lora import factors_of, keep_factors
 
 _PREFIX = "base_model.model."
 _INSIDE_EMBEDDINGS = ("", ".base_layer", ".token_adapter.base_layer")
@@ -40,6 +45,15 @@ class Adapter:
     @functools.cached_property
     def weights(self) -> dict[str, Tensor]:
         return dict(peft.load_peft_weights(self._name, device="cpu"))
+
+    @functools.cached_property
+    def base_format(self) -> str | None:
+        if not hub.has_file(self._name, BASE_FORMAT):
+            return None
+        record = json.loads(Path(cached_file(self._name, BASE_FORMAT) or "").read_bytes())
+        if record not in [{"base_format": format} for format in FORMATS]:
+            raise ValueError(f"its {BASE_FORMAT} is damaged, or from a newer release")
+        return str(record["base_format"])
 
     @property
     def is_for_text_alone(self) -> bool:
@@ -77,10 +91,11 @@ class Adapter:
         return model
 
 
-def merger(wrapped: Any) -> Callable[[nn.Module], None]:
+def merger(wrapped: Any) -> Callable[[nn.Module, list[nn.Module]], None]:
     """Takes the adapter off the model. The result merges it into a part that has its weights.
 
     Unlike peft's `merge_and_unload`, it is exact with a tied head, and dithers in bf16.
+    The modules that come with the part keep plain factors in place of that.
     """
     ends = wrapped.get_input_embeddings(), wrapped.get_output_embeddings()
     is_lora = wrapped.active_peft_config.peft_type == "LORA"
@@ -99,10 +114,14 @@ def merger(wrapped: Any) -> Callable[[nn.Module], None]:
             config.tie_word_embeddings = False
 
     @torch.no_grad()
-    def merge(part: nn.Module) -> None:
+    def merge(part: nn.Module, kept: list[nn.Module]) -> None:
         inside = set(part.modules())
         for layer in [layer for layer in waiting if layer.get_base_layer() in inside]:
             waiting.remove(layer)
+            if layer.get_base_layer() in kept and (factors := factors_of(layer, "default")):
+                name = getattr(layer, "parameter_name", "weight")
+                keep_factors(layer.get_base_layer(), name, factors)
+                continue
             params = layer.get_base_layer().parameters()
             dithers = isinstance(layer, lora.Linear | lora.ParamWrapper)
             narrow = [param for param in params if dithers and param.dtype == torch.bfloat16]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -48,23 +48,29 @@ def load_merged(
     quantize: str | None = None,
     device: torch.device = _HOST,
     shard: Callable[[nn.Module], None] = lambda layer: None,
+    *,
+    adapter: Literal["merge", "keep", "ignore"] = "merge",
 ) -> Any:
-    """`shard` is given each layer once it has its weights, before they are quantized."""
+    """`shard` is given each layer once it has its weights, before they are quantized.
+
+    To keep an adapter leaves plain LoRA factors beside quantized matrices, and merges the rest.
+    """
     with hub.using(pretrained.name):
-        if quantize and not pretrained.family:
-            kind = pretrained.config.model_type
-            raise ValueError(f"its type is {kind}, and only {families.names()} can be quantized")
+        if quantize:
+            pretrained.require_quantizable()
         reader = _Reader(pretrained, dtype, mapped=not quantize)
         model, merge = reader.model, None
-        if pretrained.adapter:
+        if pretrained.adapter and adapter != "ignore":
             from ds_models.adapters import merger
 
             merge = merger(reader.with_adapter(is_trainable=False))
 
         def complete(part: nn.Module) -> None:
             reader.read(part)
+            keeps = adapter == "keep" and quantize and part in reader.layers
+            kept = quantizing.quantized_in(part, pretrained.family) if keeps else []  # type: ignore[arg-type]
             if merge:
-                merge(part)
+                merge(part, kept)
             if part in reader.layers:
                 shard(part)
             if quantize and part is not model:
@@ -76,15 +82,25 @@ def load_merged(
             for part in (*reader.layers, model):
                 complete(part)
         for param in model.parameters():  # on an outside vendor's device, `to` would untie them
-            param.requires_grad_(param.is_floating_point())
+            param.requires_grad_(param.is_floating_point() and not quantize)
             if param.device != device:
                 move_in_place(param, device, param.dtype)
     return model.to(device).eval()
 
 
-def load_unmerged(pretrained: Pretrained, dtype: torch.dtype, is_trainable: bool = False) -> Any:
+def load_unmerged(
+    pretrained: Pretrained,
+    dtype: torch.dtype,
+    is_trainable: bool = False,
+    quantize: str | None = None,
+) -> Any:
     """On the host. For an adapter, this is peft's model."""
     with hub.using(pretrained.name):
+        if quantize:
+            model = load_merged(pretrained, dtype, quantize, adapter="ignore")
+            return (
+                pretrained.adapter.wrap(model, is_trainable).eval() if pretrained.adapter else model
+            )
         reader = _Reader(pretrained, dtype, mapped=True)
         reader.read(reader.model)
         return (reader.with_adapter(is_trainable) if pretrained.adapter else reader.model).eval()

@@ -64,6 +64,20 @@ class Pretrained:
         return max(int(self.config.get_text_config().vocab_size), own)
 
     @property
+    def base_format(self) -> str | None:
+        """That of the quantized weights on which an adapter was trained, if it says so."""
+        with hub.using(self.name):
+            return self.adapter.base_format if self.adapter else None
+
+    def require_quantizable(self) -> None:
+        if not self.family:
+            with hub.using(self.name):
+                kind = self.config.model_type
+                raise ValueError(
+                    f"its type is {kind}, and only {families.names()} can be quantized"
+                )
+
+    @property
     def notes(self) -> list[str]:
         """What a command tells its user."""
         return families.notes_on(self.config)

@@ -45,6 +45,10 @@ _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     "add_layer_norm": lambda a: {"x_dtype": a["dtype"]},
     "bias_gelu": lambda a: {"x_dtype": a["dtype"], "eps": 0},
     "linear": lambda a: {"out_dtype": a["dtype"]},
+    "add_linear": lambda a: {
+        f"outputs{n}": 0 if a[f"out{n}"] is None else a[f"out{n}"].shape[1] for n in (2, 3)
+    },
+    "linear_backward": lambda a: {"grad_x_dtype": DTYPE_CODES[a["grad_x"].dtype]},
     "gated_activation": lambda a: {"input_stride": a["inner_size"]},
     "gated_experts": lambda a: (
         {"gate_up": a["gate_up_codes"], "down": a["down_codes"]} if a["bits"] else {}

@@ -16,6 +16,14 @@ PANEL_ROWS = tl.constexpr(16)
 
 
 @triton.jit
+def _hadamard(lane: tl.tensor) -> tl.tensor:
+    """Over several groups, it rotates each by itself."""
+    common = lane[:, None] & lane[None, :]
+    parity = (common ^ (common >> 1) ^ (common >> 2) ^ (common >> 3) ^ (common >> 4)) & 1
+    return tl.where((lane[:, None] ^ lane[None, :]) < GROUP, 1 - 2 * parity, 0).to(tl.float32)
+
+
+@triton.jit
 def rotate_groups(
     x: tl.tensor,
     rotated: tl.tensor,
@@ -35,9 +43,7 @@ def rotate_groups(
     values = widen(tl.load(x, inside, 0), DTYPE)
     if ACTIVATION is not None:
         values = activated(values, ACTIVATION) * widen(tl.load(x + in_features, inside, 0), DTYPE)
-    common = lane[:, None] & lane[None, :]
-    parity = (common ^ (common >> 1) ^ (common >> 2) ^ (common >> 3) ^ (common >> 4)) & 1
-    values = tl.dot(values, (1 - 2 * parity).to(tl.float32), input_precision="ieee")
+    values = tl.dot(values, _hadamard(lane), input_precision="ieee")
     # The sum is zero, or a NaN, which the maximum may have dropped.
     factor = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-30) / 127 + tl.sum(values * 0, axis=1)
     scaled = (values / factor[:, None]).to(tl.float16)
@@ -118,6 +124,7 @@ def multiply_blocks(
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:
     """A program takes some columns of neighbouring rows, or of one tile from `sort_pairs`."""
     tile = tl.program_id(0).to(tl.int64)
@@ -144,4 +151,48 @@ def multiply_blocks(
         weights = code.to(tl.float16) - zero.to(tl.float16)
         dots = tl.dot(tl.load(rotated + group * GROUP, is_row, 0), weights)
         result += dots * tl.load(factors + group, is_row, 0) * scale
-    tl.store(out + pair * out_features + column, narrow(result, DTYPE), is_row & is_column)
+    out += pair * out_features + column
+    if ADDS:
+        result += widen(tl.load(out, is_row & is_column, 0), DTYPE)
+    tl.store(out, narrow(result, DTYPE), is_row & is_column)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_transposed(
+    grad: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    grad_x: tl.tensor,
+    rows: tl.tensor,
+    in_features: tl.tensor,
+    out_features: tl.tensor,
+    DTYPE: tl.constexpr,
+    SUM_DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The scales change along the sum, so a tile of weights is decoded before its product."""
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    groups, element, row = tl.cdiv(in_features, GROUP), column % GROUP, tl.arange(0, PANEL_ROWS)
+    exists = column < groups * GROUP
+    result = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in range(0, out_features, PANEL_ROWS):
+        block = (column // GROUP).to(tl.int64) + groups * (done // 16)
+        line = (block * BITS + element // 4 % BITS) * PANEL_ROWS
+        code = tl.load(codes + (line + row[:, None]) * 4 + element % 4, exists, 0).to(tl.int32)
+        if BITS == 4:
+            code = (code >> (element // 16 * 4)) & 15
+        stored = tl.load(scales + block * PANEL_ROWS + row[:, None], exists, 0)
+        scale, zero = _scale_and_zero(stored, BITS)
+        output = done + row[None, :]
+        part = tl.load(
+            grad + token * out_features + output, (token < rows) & (output < out_features), 0
+        )
+        result = tl.dot(widen(part, DTYPE), (code.to(tl.float32) - zero) * scale, result)
+    result = tl.dot(result, _hadamard(tl.arange(0, COLUMNS)))
+    inside = (token < rows) & (column < in_features)
+    grad_x += token * in_features + column
+    result += widen(tl.load(grad_x, inside, 0), SUM_DTYPE)
+    tl.store(grad_x, narrow(result, SUM_DTYPE), inside)

@@ -24,6 +24,7 @@ def vocabulary_of(pretrained: Pretrained) -> Vocabulary:
 
 def start_engine(pretrained: Pretrained, options: argparse.Namespace, ranks: int = 1) -> Engine:
     fit_threads()
+    options.quantize = options.quantize or pretrained.base_format
     with warnings.catch_warnings(), hub.using(pretrained.name):
         warnings.filterwarnings("ignore", ".*runs on transformers' own code")
         engine = Engine(

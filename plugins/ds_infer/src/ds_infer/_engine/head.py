@@ -16,7 +16,8 @@ from ds_infer._kernels import Call
 from ds_infer._share import Share
 from ds_models import Family, stock
 from ds_models.family import tables_of
-from ds_models.formats.modules import Quantized, QuantizedEmbedding, QuantizedLinear
+from ds_models.formats.matrices import Quantized
+from ds_models.formats.modules import QuantizedEmbedding, QuantizedLinear
 from ds_models.trial import require_own_result
 
 

@@ -73,10 +73,11 @@ def loaded(
     for each in (pretrained.config, config):
         each.update({name: False for name in _FOR_TRAINING if getattr(each, name, False)})
     device = ds_accel.get_accelerator().device()
+    quantize = quantize or pretrained.base_format
     load = functools.partial(load_merged, pretrained, dtype, quantize, device)
     with hub.using(pretrained.name):
         if not is_parallel:
-            return Served(load())
+            return Served(load(adapter="keep"))
         if family is None:
             raise ValueError(f"its type is {config.model_type}, which cannot be split over ranks")
         share = _parallel.plan(config, [f"{pretrained.name} in {dtype} and {quantize}"])

@@ -15,9 +15,10 @@ from ds_infer._share import Share
 from ds_infer._watch import Settings
 from ds_models import Family, stock
 from ds_models.family import member
+from ds_models.formats.lora import Factors
+from ds_models.formats.matrices import Quantized
 from ds_models.formats.modules import (
     Layout,
-    Quantized,
     QuantizedExperts,
     QuantizedLinear,
     QuantizedModule,
@@ -94,16 +95,23 @@ class Members:
             weights = self._quantized(module, "weight", Layout(tuple(sizes), inputs))
         elif type(module) not in (nn.Linear, Conv1D):
             raise self.skipped(module)
-        elif (found := self.shape(module)) != (outputs, inputs):
-            raise ValueError(f"{self.names[module]} has shape {found}, not {(outputs, inputs)}")
+        elif (shape := self.shape(module)) != (outputs, inputs):
+            raise ValueError(f"{self.names[module]} has shape {shape}, not {(outputs, inputs)}")
         else:
             if self._lays_out:
                 set_rows(module, as_rows(module).contiguous())
             weights = as_rows(module).split(sizes)
+        absent: list[Any] = [None] * len(sizes)
         # The ops that go with a layer norm always add a bias.
-        if module.bias is None and self.family.norm != "layer":
-            return [Linear(weight, None) for weight in weights]
-        return list(map(Linear, weights, self.tensor(module, "bias", outputs).split(sizes)))
+        has_bias = module.bias is not None or self.family.norm == "layer"
+        biases = self.tensor(module, "bias", outputs).split(sizes) if has_bias else absent
+        found = self.adapter(module, "weight")
+        adapters = [Factors(found.a, b) for b in found.b.split(sizes)] if found else absent
+        return list(map(Linear, weights, biases, adapters))
+
+    def adapter(self, module: nn.Module, name: str) -> Factors | None:
+        found = module.factors(name) if isinstance(module, QuantizedModule) else []
+        return found[0] if found else None
 
     def experts(self, module: nn.Module, name: str, *shape: int) -> Tensor | Quantized:
         if not isinstance(module, QuantizedExperts):

@@ -33,6 +33,7 @@ def mixture(read: Members, layer: nn.Module, names: Experts) -> Mixture:
         gate_up=read.experts(experts, "gate_up_proj", count, 2 * inner_size, hidden_size),
         activation=read.activation(experts, read.family.activation),
         down=read.experts(experts, "down_proj", count, hidden_size, inner_size),
+        adapters=(read.adapter(experts, "gate_up_proj"), read.adapter(experts, "down_proj")),
         output_norm=read.optional_norm(layer, names.output_norm),
         shared=mlp(read, read.child(layer, names.shared)) if names.shared else None,
         shared_gate=read.linear(layer, names.shared_gate, 1) if names.shared_gate else None,

@@ -68,7 +68,7 @@ class Step:
         if (embedding := decoder.layer_embedding) is not None:
             yield partial(work.normed.copy_, work.residual)
             projected = work.buffer("projected", embedding.projection.outputs)
-            yield work.multiply(work.normed, embedding.projection, projected)
+            yield from work.multiply(work.normed, embedding.projection, projected)
             yield from work.normalize(embedding.norm, projected, embedding.projection.bias)
             yield partial(self.layer_embeddings.add_, projected)
             by_block = self.layer_embeddings.view(work.rows, len(decoder.blocks), -1).transpose(

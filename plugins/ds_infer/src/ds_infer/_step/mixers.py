@@ -45,7 +45,7 @@ def attend(
     if gate is not None:
         heads = work.rows * attention.heads
         yield work.bind("sigmoid_gate", x=mixed.view(heads, -1), gate=gate.view(heads, -1))
-    yield work.multiply(mixed, attention.o_proj, work.change)
+    yield from work.multiply(mixed, attention.o_proj, work.change)
 
 
 def _projections(
@@ -56,7 +56,7 @@ def _projections(
     outputs = [work.buffer(name, proj.outputs) for name, proj in zip("qkv", projs, strict=False)]
     biases = [proj.bias for proj in projs]
     for proj, output in zip(projs, outputs, strict=True):
-        yield work.multiply(work.normed, proj, output)
+        yield from work.multiply(work.normed, proj, output)
     if attention.gate is projs[0]:
         yield from work.normalize(None, outputs[0], biases[0])
         pairs = outputs[0].view(work.rows, attention.heads, 2, head_dim).unbind(2)
@@ -94,7 +94,7 @@ def recur(work: Workspace, mixer: Recurrent, states: States) -> Iterator[Call]:
         mixed = yield from _delta_rule(work, mixer, states, *projected)
     else:
         mixed = yield from _short_conv(work, mixer, states, *projected)
-    yield work.multiply(mixed, mixer.o_proj, out)
+    yield from work.multiply(mixed, mixer.o_proj, out)
     if states.order is not None:
         yield partial(work.change.index_copy_, 0, states.order, out)
 

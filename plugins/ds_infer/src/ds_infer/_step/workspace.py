@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_infer._decoder import Decoder, Linear, Norm
 from ds_infer._kernels import Call, Kernels
 from ds_infer._share import Share
+from ds_models.formats.matrices import Quantized
 
 
 class Buffers:
@@ -64,14 +65,21 @@ class Workspace:
     def wide(self, name: str, size: int) -> Tensor:
         return self.buffer(name, size, torch.float32)
 
-    def multiply(self, x: Tensor, layer: Linear, out: Tensor) -> Call:
+    def multiply(self, x: Tensor, layer: Linear, out: Tensor) -> Iterator[Call]:
         """The op that follows adds the bias."""
-        return self._kernels.multiply(x, layer.weight, out)
+        multiply, weight = self._kernels.multiply, layer.weight
+        if layer.adapter is None or not isinstance(weight, Quantized):
+            yield multiply(x, weight, out)
+            return
+        low = self.buffer("low rank", len(layer.adapter.a))[: len(x)]
+        yield from (multiply(x, layer.adapter.a, low), multiply(low, layer.adapter.b, out))
+        stored = {"codes": weight.codes, "scales": weight.scales}
+        yield self.bind(f"add_linear[{weight.format}]", x=x, **stored, out=out)
 
     def project(self, x: Tensor, layer: Linear, name: str) -> Generator[Call, None, Tensor]:
         """With its bias."""
         out = self.buffer(name, layer.outputs)
-        yield self.multiply(x, layer, out)
+        yield from self.multiply(x, layer, out)
         if layer.bias is not None:
             yield partial(out.add_, layer.bias)
         return out

@@ -10,7 +10,5 @@ class Format(NamedTuple):
     ops: tuple[str, ...]  # each is declared as "op[format]"
 
 
-FORMATS = {
-    "int8": Format(8, ("quantize", "linear", "gated_experts", "embedding")),
-    "int4": Format(4, ("quantize", "linear", "gated_experts")),
-}
+_OPS = ("quantize", "linear", "add_linear", "linear_backward", "gated_experts")
+FORMATS = {"int8": Format(8, (*_OPS, "embedding")), "int4": Format(4, _OPS)}

@@ -6,38 +6,25 @@ Their tensors are integers, so that `to(dtype)` leaves them alone, and are param
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ds_accel import DsAccelError
 from ds_accel.contracts import op_named
-from ds_accel.tensors import FLOATS, holds_values
-from ds_models import stock
+from ds_models import _internals, stock
 from ds_models.formats import FORMATS
+from ds_models.formats.lora import Factors
+from ds_models.formats.matrices import Quantized, expert_operands, run
 from ds_models.formats.panels import GROUP, PANEL_ROWS
-from ds_models.no_backward import without_backward
+from ds_models.formats.weights import QuantizedWeight, refuse_change
+from ds_models.ops.experts import by_expert
 
 Stored = dict[str, tuple[tuple[int, ...], torch.dtype]]  # each parameter's shape and dtype
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """A matrix, or one for each expert, as the ops of its format take it."""
-
-    format: str
-    codes: Tensor
-    scales: Tensor
-    outputs: int
-    inputs: int
-
-    def __getitem__(self, rows: slice) -> Quantized:
-        """The first of the rows must start a panel."""
-        panels = slice(rows.start // PANEL_ROWS, -(-rows.stop // PANEL_ROWS))
-        stored = self.codes[panels], self.scales[panels]
-        return Quantized(self.format, *stored, rows.stop - rows.start, self.inputs)
+Added = dict[str, list[Factors]]  # the adapters of each matrix
 
 
 class Layout(NamedTuple):
@@ -74,10 +61,7 @@ class QuantizedModule(nn.Module):
         return {name: facts for stored in each for name, facts in stored.items()}
 
     def matrices(self, name: str) -> list[Quantized]:
-        layout = self.layouts[name]
-        codes, scales = (
-            self._checked(*entry) for entry in layout.stored(name, self.format).items()
-        )
+        layout, (codes, scales) = self.layouts[name], self._tensors(name)
         if len(layout.outputs) == 1:
             return [Quantized(self.format, codes, scales, layout.outputs[0], layout.inputs)]
         parts = zip(
@@ -85,21 +69,32 @@ class QuantizedModule(nn.Module):
         )
         return [Quantized(self.format, c, s, outputs, layout.inputs) for c, s, outputs in parts]
 
+    def factors(self, name: str) -> list[Factors]:
+        """Any that `keep_factors` gave it."""
+        a = getattr(self, f"{name}_lora_a", None)
+        return [] if a is None else [Factors(a, getattr(self, f"{name}_lora_b"))]
+
     def __getattr__(self, name: str) -> Any:
-        self._refuse_float(name)
-        return super().__getattr__(name)
+        return QuantizedWeight.of(self, name) if self._is_float(name) else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._refuse_float(name)
-        super().__setattr__(name, value)
+        if not self._is_float(name):
+            super().__setattr__(name, value)
+        elif not (isinstance(value, QuantizedWeight) and value.is_all_of(self, name)):
+            refuse_change()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._refuse_float(name)
+        if self._is_float(name):
+            refuse_change()
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         shapes = (f"{name}={layout.shape}" for name, layout in self.layouts.items())
         return ", ".join([self.format, *shapes])
+
+    def _tensors(self, name: str) -> tuple[Tensor, Tensor]:
+        codes, scales = self.layouts[name].stored(name, self.format).items()
+        return self._checked(*codes), self._checked(*scales)
 
     def _checked(self, name: str, facts: tuple[tuple[int, ...], torch.dtype]) -> Tensor:
         """Kernels are given these with no further check."""
@@ -110,22 +105,36 @@ class QuantizedModule(nn.Module):
             raise ValueError(f"{name} is not contiguous, or has been freed")
         return tensor
 
-    def _refuse_float(self, name: str) -> None:
-        if name in vars(self).get("layouts", ()):
-            raise AttributeError(
-                f"this layer is quantized to {self.format}, so it has no {name}; "
-                "read or change weights before quantizing"
-            )
+    def _is_float(self, name: str) -> bool:
+        return name in vars(self).get("layouts", ())
 
 
-class QuantizedLinear(QuantizedModule):
-    bias: Tensor | None
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """peft adapts it as it does any linear layer."""
+
+    in_features = property(lambda self: self.layouts["weight"].inputs)  # type: ignore[assignment]
+    out_features = property(lambda self: self.layouts["weight"].shape[0])  # type: ignore[assignment]
+
+    def whole(self) -> Quantized | None:
+        """As one matrix, unless there is padding between those that it stacks."""
+        if any(count % PANEL_ROWS for count in self.layouts["weight"].outputs[:-1]):
+            return None
+        return Quantized(self.format, *self._tensors("weight"), self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            result = torch.cat([product(x, matrix) for matrix in self.matrices("weight")], -1)
-        result = without_backward(result, [x])
-        return result if self.bias is None else result + self.bias
+        return self._forward(x)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # raw pointers cannot be traced
+    def _forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"the input has shape {tuple(x.shape)}, not [..., {self.in_features}]")
+        result = _project(x.reshape(-1, self.in_features), self.weight, self.factors("weight"))
+        result = result.view(*x.shape[:-1], self.out_features)
+        return result if self.bias is None else result + self.bias.to(result.dtype)
+
+
+def _project(rows: Tensor, weight: Tensor, added: list[Factors]) -> Tensor:
+    return sum((factors(rows) for factors in added), linear(rows, weight.to(rows.dtype)))
 
 
 class QuantizedEmbedding(QuantizedModule):
@@ -141,7 +150,7 @@ class QuantizedEmbedding(QuantizedModule):
             if not 0 <= extreme < matrix.outputs:
                 raise IndexError(f"there is no token {extreme} among {matrix.outputs}")
         embedded = self.like.new_empty((*ids.shape, matrix.inputs))
-        _run("embedding", ids.long().flatten(), matrix, embedded.view(-1, matrix.inputs))
+        run("embedding", ids.long().flatten(), matrix, embedded.view(-1, matrix.inputs))
         factor = getattr(self, "embed_scale", None)  # Gemma's
         return embedded if factor is None else embedded * factor.to(embedded.dtype)
 
@@ -149,48 +158,42 @@ class QuantizedEmbedding(QuantizedModule):
 class QuantizedExperts(QuantizedModule):
     act_fn: nn.Module
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Any:
+    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        """peft looks here for its `target_parameters`. Others would take them for storage."""
+        is_for_peft = _internals.is_called_for_peft_targets()
+        stand_ins = [(name, getattr(self, name)) for name in self.layouts if is_for_peft]
+        return iter([*super().named_parameters(*arguments, **options), *stand_ins])
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, added: Added | None = None) -> Any:
+        return self._forward(x, chosen, shares, added or {})
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _forward(self, x: Tensor, chosen: Tensor, shares: Tensor, added: Added) -> Any:
+        added = {name: [*self.factors(name), *added.get(name, ())] for name in self.layouts}
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or shares.requires_grad)
+        if x.numel() and (needs_gradient or any(added.values())):
+            return self._by_expert(x, chosen, shares, added)
         (gate_up,), (down,) = self.matrices("gate_up_proj"), self.matrices("down_proj")
         given = {"chosen": chosen.int(), "shares": shares.float(), **expert_operands(gate_up, down)}
         with torch.no_grad():
             op = op_named(f"gated_experts[{self.format}]")
-            result = op(x=x, activation=stock.activation_of(self.act_fn), **given)
-        return without_backward(result, [x])
+            return op(x=x, activation=stock.activation_of(self.act_fn), **given)
 
+    def _by_expert(self, x: Tensor, chosen: Tensor, shares: Tensor, added: Added) -> Tensor:
+        # Indexing would give each expert a gradient as large as all of theirs.
+        apart = {
+            name: [(a.unbind(), b.unbind(), s) for a, b, s in each] for name, each in added.items()
+        }
 
-def expert_operands(gate_up: Quantized, down: Quantized) -> dict[str, Any]:
-    return {
-        **{"gate_up_codes": gate_up.codes, "gate_up_scales": gate_up.scales},
-        **{"down_codes": down.codes, "down_scales": down.scales, "inner_size": down.inputs},
-    }
+        def project(rows: Tensor, name: str, expert: int) -> Tensor:
+            own = [Factors(a[expert], b[expert], scale) for a, b, scale in apart[name]]
+            return _project(rows, getattr(self, name)[expert], own)
 
+        def mlp(rows: Tensor, expert: int) -> Tensor:
+            gate, up = project(rows, "gate_up_proj", expert).chunk(2, 1)
+            return project(self.act_fn(gate) * up, "down_proj", expert)
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def product(x: Tensor, matrix: Quantized) -> Tensor:
-    if x.shape[-1:] != (matrix.inputs,):  # the op would take any size within the last group
-        raise ValueError(f"the input has shape {tuple(x.shape)}, not [..., {matrix.inputs}]")
-    rows = x.reshape(-1, matrix.inputs)
-    out = rows.new_empty((len(rows), matrix.outputs))
-    _run("linear", rows, matrix, out)
-    return out.view(*x.shape[:-1], matrix.outputs)
-
-
-def _run(name: str, given: Tensor, matrix: Quantized, out: Tensor) -> None:
-    """With cold caches, an op's checks cost a twentieth of a token. Plain input needs few."""
-    op, operands = op_named(f"{name}[{matrix.format}]"), (given, matrix.codes, matrix.scales)
-    is_plain = (
-        type(given) is Tensor
-        and given.is_contiguous()
-        and holds_values(given)
-        and not given.requires_grad
-        and given.device == matrix.codes.device == matrix.scales.device == out.device
-        and out.dtype in FLOATS
-        and out.numel()
-    )
-    if is_plain and hasattr(kernel := op.select(out.device, out.dtype)[1], "bind"):
-        kernel.bind(*operands, out)()
-    else:
-        op(*operands, out=out)
+        return by_expert(x, chosen, shares, mlp)
 
 
 def refuse_saving(*arguments: object, **options: object) -> None:

@@ -15,6 +15,7 @@ from ds_accel.contracts import op_named
 from ds_models import families, stock
 from ds_models.family import Family, member, tables_of
 from ds_models.formats import FORMATS, state_dicts
+from ds_models.formats.lora import adapt_experts
 from ds_models.formats.modules import (
     Layout,
     QuantizedEmbedding,
@@ -106,16 +107,27 @@ def _quantize_table(table: Any, device: torch.device) -> None:
     _quantize(table, QuantizedEmbedding, _HEAD_FORMAT, device, {"weight": table.weight})
 
 
+def quantized_in(layer: Any, family: Family) -> list[nn.Module]:
+    """The modules of a float layer that are quantized."""
+    floats, experts = (
+        _gates(layer, family),
+        family.experts and member(layer, family.experts.experts),
+    )
+    linears = [m for m in layer.modules() if type(m) in (nn.Linear, Conv1D) and m not in floats]
+    return [*linears, experts] if isinstance(experts, nn.Module) else linears
+
+
 def _quantize_layer(layer: Any, family: Family, format: str, device: torch.device) -> None:
-    stacks, floats = _stacks(layer, family), _gates(layer, family)
-    experts: Any = family.experts and member(layer, family.experts.experts)
-    for module in layer.modules():
-        if type(module) in (nn.Linear, Conv1D) and module not in floats:
+    stacks = _stacks(layer, family)
+    for module in quantized_in(layer, family):
+        if isinstance(module, nn.Linear | Conv1D):
             matrices = {"weight": as_rows(module)}
             _quantize(module, QuantizedLinear, format, device, matrices, stacks.get(module))
-        elif module is experts:
+        else:
             matrices = {name: getattr(module, name) for name in ("gate_up_proj", "down_proj")}
             _quantize(module, QuantizedExperts, format, device, matrices)
+            parent = next(each for each in layer.modules() if module in each.children())
+            parent.register_forward_pre_hook(adapt_experts)
 
 
 def _stacks(layer: Any, family: Family) -> dict[nn.Module, tuple[int, ...]]:
@@ -182,6 +194,8 @@ def _become(
     """The module changes its class, so that its hooks, its bias and references to it all stay."""
     for name in layouts:
         delattr(module, name)
+    if stock.has_optional_forward(module):  # which is for floats
+        del vars(module)["forward"]
     module.__class__ = kind
     vars(module).update(format=format, layouts=layouts)
     for name, param in params.items():

@@ -56,6 +56,17 @@ def _gated_experts(
     out.copy_(mixed(x, project, len(down), chosen, shares, activation))
 
 
+def by_expert(
+    x: Tensor, chosen: Tensor, shares: Tensor, mlp: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """With gradients. `mlp` is given an expert's tokens together, and its number."""
+    order = chosen.flatten().argsort(stable=True)
+    groups = x[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())  # type: ignore[no-untyped-call]
+    results = [mlp(tokens, expert) for expert, tokens in enumerate(groups) if len(tokens)]
+    weighted: Tensor = torch.cat(results) * shares.flatten()[order, None]
+    return weighted[order.argsort()].view(*chosen.shape, -1).sum(1).to(x.dtype)
+
+
 def mixed(
     x: Tensor,
     project: Callable[[Tensor, int, bool], Tensor],

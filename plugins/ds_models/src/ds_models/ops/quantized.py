@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ds_accel.contracts import Input, Op, Output, Scalar
+from ds_accel.contracts import InPlace, Input, Op, Output, Scalar
 from ds_models.formats import FORMATS
 from ds_models.formats import panels as layout
 from ds_models.ops.experts import FEW_ENOUGH, mixed
@@ -34,6 +35,42 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
     for panels, rows in layout.pieces(scales):
         part, weight = out[:, rows], layout.dequantize(codes[panels], scales[panels])
         part.copy_(wide @ weight[: part.shape[1], : x.shape[1]].to(wide.dtype).T)
+
+
+def _add_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    out: Tensor,
+    codes2: Tensor | None,
+    scales2: Tensor | None,
+    out2: Tensor | None,
+    codes3: Tensor | None,
+    scales3: Tensor | None,
+    out3: Tensor | None,
+) -> None:
+    """Adds this format's `linear` to `out`, for up to three matrices, with `x` rounded once."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    for each in ((codes, scales, out), (codes2, scales2, out2), (codes3, scales3, out3)):
+        if each[0] is not None and each[1] is not None and each[2] is not None:
+            _linear(x, each[0], each[1], product := torch.empty_like(each[2], dtype=wide))
+            each[2].copy_(product.add_(each[2]))
+
+
+def _linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, grad_x: Tensor) -> None:
+    """Adds `grad` times a matrix in this [format](quantization.md#formats) to `grad_x`.
+
+    A kernel may rotate both along the outputs, and round them to 7 bits or more with a scale for
+    each 512. If a row of `grad` is not finite, neither are its results.
+    """
+    total = grad_x.to(torch.promote_types(grad_x.dtype, torch.float32), copy=True)
+    for panels, rows in layout.pieces(scales):
+        part, weight = (
+            grad[:, rows].to(total.dtype),
+            layout.dequantize(codes[panels], scales[panels]),
+        )
+        total.addmm_(part, weight[: part.shape[1], : total.shape[1]].to(total.dtype))
+    grad_x.copy_(total)
 
 
 def _embedding(ids: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
@@ -82,7 +119,14 @@ def _matrix(
     }
 
 
-def _declare(format: str) -> tuple[Op, Op, Op]:
+def _added(format: str, suffix: str) -> dict[str, Input]:
+    operands = _matrix(Input, format, f"outputs{suffix}", "inputs")
+    operands["out"] = InPlace(f"*rows, outputs{suffix}")
+    default = None if suffix else ...
+    return {name + suffix: replace(each, default=default) for name, each in operands.items()}
+
+
+def _declare(format: str) -> tuple[Op, ...]:
     cases = f"ds_models.ops.cases.quantized:{format.upper()}"
     quantize = Op(
         "quantize",
@@ -103,6 +147,27 @@ def _declare(format: str) -> tuple[Op, Op, Op]:
         cases=f"{cases}.linear",
         format=format,
     )
+    add_linear = Op(
+        "add_linear",
+        _add_linear,
+        {"x": Input("*rows, inputs")}
+        | _added(format, "")
+        | _added(format, "2")
+        | _added(format, "3"),
+        cases=f"{cases}.add_linear",
+        format=format,
+    )
+    linear_backward = Op(
+        "linear_backward",
+        _linear_backward,
+        {
+            "grad": Input("*rows, outputs"),
+            **_matrix(Input, format, "outputs", "inputs"),
+            "grad_x": InPlace("*rows, inputs", ("dtype", torch.float32)),
+        },
+        cases=f"{cases}.linear_backward",
+        format=format,
+    )
     gated_experts = Op(
         "gated_experts",
         _gated_experts,
@@ -120,11 +185,15 @@ def _declare(format: str) -> tuple[Op, Op, Op]:
         cases=f"{cases}.gated_experts",
         format=format,
     )
-    return quantize, linear, gated_experts
+    return quantize, linear, add_linear, linear_backward, gated_experts
 
 
-quantize_int8, linear_int8, gated_experts_int8 = _declare("int8")
-quantize_int4, linear_int4, gated_experts_int4 = _declare("int4")
+quantize_int8, linear_int8, add_linear_int8, linear_backward_int8, gated_experts_int8 = _declare(
+    "int8"
+)
+quantize_int4, linear_int4, add_linear_int4, linear_backward_int4, gated_experts_int4 = _declare(
+    "int4"
+)
 embedding_int8 = Op(
     "embedding",
     _embedding,

@@ -14,6 +14,7 @@ from typing import Any
 
 from ds_accel import DsAccelError
 from ds_accel.commands import become_a_rank
+from ds_models.formats import FORMATS
 from ds_models.options import add_placement
 from ds_train._cli.options import add_model_and_data, data_mistake, make_parser
 
@@ -22,6 +23,7 @@ def main(argv: Sequence[str]) -> int:
     parser = make_parser("evaluate", "Print a model's loss and token accuracy on all of the data.")
     add_model_and_data(parser)
     add_placement(parser, ["fp32", "bf16"], "what finetune would choose")
+    parser.add_argument("--quantize", choices=FORMATS, help="else what an adapter was trained on")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options = parser.parse_args(argv)
     if mistake := data_mistake(options):
@@ -54,7 +56,8 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
             print(note, file=sys.stderr)
         dtype = options.dtype or default_dtype(pretrained)
         (accelerator.fast_bf16 if dtype == "bf16" else accelerator.fast_fp32)()
-        model = load_unmerged(pretrained, DTYPES[dtype]).to(accelerator.device())
+        quantize = options.quantize or pretrained.base_format
+        model = load_unmerged(pretrained, DTYPES[dtype], quantize=quantize).to(accelerator.device())
         scorer = Scorer(model, fuses=not options.no_fuse)
         scorer.probe(model)
         loss, accuracy = measure(model, scorer.score, scorer.shares(data.examples, most_tokens()))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds_accel import DsAccelError
 from ds_accel.commands import become_a_rank
+from ds_models.formats import FORMATS
 from ds_train._checkpoint.folder import MANIFEST
 from ds_train._cli.options import (
     add_model_and_data,
@@ -60,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="such as q_proj; else all layers and experts",
     )
+    add("--quantize", choices=FORMATS, help="train it on weights in this format, in integers")
     add_shared(parser, _DEFAULTS)
     parser.set_defaults(batch_size=8)
     return parser
@@ -120,6 +122,11 @@ def _finetune(given: argparse.Namespace) -> None:
                 "merge it first with ds-accel export --merge"
             )
         given.is_adapter = bool(given.lora or model.adapter)
+        given.quantize = given.quantize or model.base_format
+        if given.quantize and not given.is_adapter:
+            raise DsAccelError("--quantize needs --lora, since quantized weights cannot be trained")
+        if given.quantize:
+            model.require_quantizable()
         for_lamb = 20 if (given.optimizer or "").endswith("lamb") else 1
         given.lr = given.lr or (3e-4 if given.is_adapter else 5e-5) * for_lamb
         may_start_anew = given.overwrite and not given.resume

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from ds_train._process_group import on_every_rank, on_rank_0, position
 # Bytes of optimizer state for each parameter in fp32, and what bf16 adds
 _STATE = {"adamw": (8, 4), "lean-adamw": (2.125, 1)}
 _COMPRESSED_STATE = (24, 4)
+_BITS = {"int8": 8, "int4": 4}
 _LORA_SHARE = 0.01  # of the parameters, about, at rank 16
 _MARGIN = 0.85  # of the memory, for micro-batches that could be smaller
 _RESERVE = 200 * 2**20  # for the slices of the fused loss, and the kernels' scratch memory
@@ -40,6 +42,17 @@ def memory_of_a_rank() -> tuple[int, int]:
         on_every_rank(lambda: (accelerator.available_memory(), accelerator.memory_allocated()))
     )
     return used, used + free // sharing
+
+
+def weights_in(model: nn.Module) -> int:
+    """Its parameters, with a quantized one counted as it is in floats."""
+    quantized = {
+        getattr(module, f"{name}_codes"): math.prod(layout.shape)
+        for module in model.modules()
+        for name, layout in getattr(module, "layouts", {}).items()
+    }
+    floats = (param.numel() for param in model.parameters() if param.is_floating_point())
+    return sum(quantized.values()) + sum(floats)
 
 
 def _state_size(optimizer: str, dtype: str) -> float:
@@ -64,6 +77,7 @@ class Setup(NamedTuple):
     holds_logits: bool
     trained: float  # parameters
     checkpointing: bool = False
+    quantize: str | None = None
 
 
 class Footprint:
@@ -73,17 +87,26 @@ class Footprint:
         self._fixed = in_use + _RESERVE
         base = _pretrained.base_of(model)
         config, head = base.config.get_text_config(), base.get_output_embeddings()
-        self._total = sum(param.numel() for param in model.parameters())
+        from ds_models import families  # `train` works without that package
+        from ds_train._cli.trainable import shapes_in
+
+        self._total = weights_in(model)
         self._largest = max(param.numel() for param in model.parameters() if param.requires_grad)
         self._words, self._hidden = config.vocab_size, config.hidden_size
         self._layers = getattr(config, "num_hidden_layers", 1)
         chosen, self._features = getattr(config, "num_experts_per_tok", None) or 8, 0
+        self._in_layers = 0  # weights that take the chosen format, where tables take int8
         for module in text_modules - {head}:
-            for name, param in module.named_parameters(recurse=False):
-                if param.ndim == 3 and not isinstance(module, nn.Conv1d):
-                    self._features += min(chosen, len(param)) * sum(param.shape[1:])
-                elif param.ndim == 2 and name == "weight" and not isinstance(module, nn.Embedding):
-                    self._features += sum(param.shape)
+            for name, shape in shapes_in(module).items():
+                is_table = isinstance(module, nn.Embedding) or hasattr(module, "like")
+                if len(shape) == 3 and not isinstance(module, nn.Conv1d):
+                    self._features += min(chosen, shape[0]) * sum(shape[1:])
+                elif len(shape) == 2 and name == "weight" and not is_table:
+                    self._features += sum(shape)
+                else:
+                    continue
+                self._in_layers += math.prod(shape)
+        self._may_quantize = bool(families.of_config(base.config))
         # Recurrent layers in plain torch keep their states too.
         self._is_recurrent = any(isinstance(module, nn.Conv1d) for module in text_modules)
         dropout = getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0)
@@ -110,7 +133,17 @@ class Footprint:
         logits = self._words * (size + 14) * setup.holds_logits
         activations = tokens * (kept + one_layer + logits + (1 + size) * min(tokens, 2**13))
         activations += self._words * min(tokens, self._hidden) * size  # logits that the loss keeps
-        return int((weights + gradients) * size + state + activations) + self._fixed
+        return (
+            int(weights * self._weight_size(setup) + gradients * size + state + activations)
+            + self._fixed
+        )
+
+    def _weight_size(self, setup: Setup) -> float:
+        """In bytes, on average. A scale adds half a bit."""
+        if not setup.quantize:
+            return _element_size(setup.dtype)
+        saved = (8 - _BITS[setup.quantize]) * self._in_layers / self._total
+        return (8.5 - saved) / 8 + _element_size(setup.dtype) * setup.trained / self._total
 
     def plan(self, setup: Setup, most: int, available: int) -> tuple[Setup, int]:
         """With checkpointing if it is needed, and the tokens in a micro-batch, up to `most`."""
@@ -138,9 +171,9 @@ class Footprint:
             < self.memory(setup, setup.longest)
         }
         alone = [flag for flag, c in changes.items() if self._fits(setup._replace(**c), available)]
-        lengths = [flag for flag in alone if flag.startswith("--max-length")]
-        if alone:
-            return f"it would fit with {', or '.join(f for f in alone if f not in lengths[1:])}"
+        if alone:  # only the mildest of each option
+            mildest = {flag.split()[0]: flag for flag in reversed(alone)}
+            return f"it would fit with {', or '.join(f for f in alone if f in mildest.values())}"
         taken: dict[str, str] = {}
         for flag, change in changes.items():
             setup, taken[flag.split()[0]] = setup._replace(**change), flag
@@ -153,8 +186,12 @@ class Footprint:
             yield "--stage 3", {"stage": 3}
             yield "--optimizer lean-adamw", {"optimizer": "lean-adamw"}
         yield "--dtype bf16", {"dtype": "bf16"}
-        if setup.trained > self._total / 4:
-            yield "--lora 16", {"trained": _LORA_SHARE * self._total}
+        is_whole = setup.trained > self._total / 4
+        lora = {"trained": _LORA_SHARE * self._total} if is_whole else {}
+        if is_whole:
+            yield "--lora 16", lora
+        for format in _BITS if self._may_quantize else ():
+            yield "--lora 16 " * is_whole + f"--quantize {format}", {**lora, "quantize": format}
         for power in range(setup.longest.bit_length() - 1, 6, -1):
             yield f"--max-length {2**power}", {"longest": 2**power}
 

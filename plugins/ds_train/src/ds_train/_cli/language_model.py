@@ -35,7 +35,7 @@ from ds_train._process_group import on_rank_0, position
 _EPOCHS = 3
 _MOST_STEPS_UNEVALUATED = 100
 _TRAINED_FOR_EACH_EVALUATED = 7  # tokens; an evaluation then adds about 5% to the time
-_IDENTITY = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "seed", "batch_size")
+_IDENTITY = ("quantize", "lora", "lora_alpha", "lora_dropout", "lora_targets", "seed", "batch_size")
 
 
 class LanguageModelTask(Task):
@@ -50,7 +50,7 @@ class LanguageModelTask(Task):
     ) -> None:
         """It fills in the options that have defaults, from the `earlier` run if it resumes one."""
         self.options, self._pretrained = options, pretrained
-        self.weights = None if pretrained.adapter else pretrained.name
+        self.weights = None if pretrained.adapter or options.quantize else pretrained.name
         is_released = earlier is not None and "settings" not in earlier
         self._settings: dict[str, Any] = {
             "date": on_rank_0(lambda: datetime.now().isoformat()),
@@ -85,12 +85,18 @@ class LanguageModelTask(Task):
     def model(self) -> nn.Module:
         options, pretrained = self.options, self._pretrained
         dtype, is_released = DTYPES[options.dtype], bool(self._settings["released"])
-        in_use, self._available = memory_of_a_rank()
-        if pretrained.adapter:
-            model = load_unmerged(pretrained, dtype, is_trainable=True).train()
-        else:
+        self._in_use, self._available = memory_of_a_rank()
+        if not pretrained.adapter:
             with torch.device("meta"):
                 model = pretrained.unloaded(dtype, keeps_towers=not is_released)
+            model = self._set_up(model)  # to refuse before the weights are read
+        if pretrained.adapter or options.quantize:
+            model = self._set_up(load_unmerged(pretrained, dtype, True, options.quantize).train())
+        return model  # type: ignore[no-any-return]
+
+    def _set_up(self, model: Any) -> Any:
+        options, pretrained = self.options, self._pretrained
+        is_released = bool(self._settings["released"])
         text_modules = trainable.text_modules(_pretrained.base_of(model))
         with hub.using(options.model):
             if options.lora:
@@ -101,10 +107,10 @@ class LanguageModelTask(Task):
             "expert" in name for name, _ in model.named_parameters()
         )
         self._scorer = Scorer(model, fuses=not options.no_fuse)
-        self._footprint = Footprint(model, text_modules, in_use)
+        self._footprint = Footprint(model, text_modules, self._in_use)
         self._trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
-        self._plan()  # to refuse before the weights are read
-        return model  # type: ignore[no-any-return]
+        self._plan()
+        return model
 
     def start(self, model: nn.Module) -> dict[str, Any]:
         self._scorer.probe(model)
@@ -117,6 +123,7 @@ class LanguageModelTask(Task):
         return {
             "trained": self._trained,
             "model": self.options.model,
+            **({"weights": self.options.quantize} if self.options.quantize else {}),
             "fused": self._scorer.describe(),
             "batches": f"{'packed' if self._scorer.packs else 'padded'}, in micro-batches of up to "
             f"{max(self._tokens, setup.longest):,} tokens"
@@ -177,6 +184,7 @@ class LanguageModelTask(Task):
             is_fused=bool(self._scorer.kernels),
             holds_logits=not self._scorer.fuses_loss,
             trained=self._trained,
+            quantize=options.quantize,
         )
         most = min(most_tokens(), longest * max(options.batch_size, 8))
         return self._footprint.plan(setup, most, self._available)

@@ -18,7 +18,7 @@ import ds_accel
 import ds_train
 from ds_accel import DsAccelError, distributed, ops
 from ds_accel.commands import fit_threads
-from ds_train._cli.footprint import reserve_disk, size_text
+from ds_train._cli.footprint import reserve_disk, size_text, weights_in
 from ds_train._cli.interruption import deferring_signals
 from ds_train._cli.optimizers import set_up
 from ds_train._cli.options import ADAMWS
@@ -105,7 +105,7 @@ class _Run:
             "device": f"{accelerator.name} ({accelerator.device_description()})",
             "setup": f"{setup}{self.ranks} rank{'s' * (self.ranks > 1)} on {dist.get_backend()}",
             "kernel": kernel,
-            "parameters": sum(param.numel() for param in self.model.parameters()),
+            "parameters": weights_in(self.model),
             **task.start(self.model),
             **({"disk": f"up to {size_text(disk)}"} if disk else {}),
             "data": task.description,

@@ -41,7 +41,7 @@ def require_same_run(
     for name in sorted(identity, key=lambda name: name in _CHANGED):
         if name == "model" and has_moved:
             continue
-        if (value := earlier["run"][name]) != identity[name]:
+        if (value := earlier["run"].get(name)) != identity[name]:
             flag = f"--{name.replace('_', '-')}"
             value = " ".join(value) if name == "lora_targets" and value else value
             given = f"with {flag} {value}" if value is not None else f"without {flag}"

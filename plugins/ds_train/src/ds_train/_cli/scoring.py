@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import ds_accel
 from ds_accel.methods import Method
 from ds_models import families, hub
+from ds_models.formats.modules import QuantizedLinear
 from ds_models.pretrained import Pretrained
 from ds_train import _pretrained
 from ds_train._cli.task import Scores, Share, score_logits
@@ -69,7 +70,7 @@ class _ScoringHead(Method):
     def __call__(self, hidden: Tensor) -> Tensor:
         weight = self.module.weight
         if self.targets is None:
-            return nn.functional.linear(hidden, weight)
+            return nn.functional.linear(hidden, weight.to(hidden.dtype))
         hidden = hidden if self.scale == 1 else hidden * self.scale
         operands = (
             hidden.flatten(0, -2),
@@ -98,7 +99,12 @@ class Scorer:
         self.packs = False
         self._head, head = None, base.get_output_embeddings()
         has_kernel = has_kernels("loss", self._device, base.dtype)
-        if fuses and has_kernel and type(head) is nn.Linear and head.bias is None:
+        if (
+            fuses
+            and has_kernel
+            and type(head) in (nn.Linear, QuantizedLinear)
+            and head.bias is None
+        ):
             self._head = vars(head)["forward"] = _ScoringHead(head)
             if family := families.of_config(base.config):
                 self._head.scale = family.logit_scale(base.config)

@@ -22,6 +22,13 @@ def text_modules(model: Any) -> set[nn.Module]:
     return {module for part in parts if part is not None for module in part.modules()}
 
 
+def shapes_in(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of its own parameters, as they are in floats."""
+    own = module.named_parameters(recurse=False)
+    floats = {name: tuple(param.shape) for name, param in own if param.is_floating_point()}
+    return floats | {name: each.shape for name, each in getattr(module, "layouts", {}).items()}
+
+
 def freeze_towers(model: Any) -> None:
     trained = {param for module in text_modules(model) for param in module.parameters(False)}
     for param in model.parameters():
@@ -66,7 +73,7 @@ def _targets(model: Any, wanted: list[str] | None) -> dict[str, Any]:
         elif isinstance(module, nn.Linear | Conv1D):
             linear.add(path.rpartition(".")[2])
         elif "expert" in path or "expert" in type(module).__name__.lower():
-            experts |= {name for name, p in module.named_parameters(recurse=False) if p.ndim == 3}
+            experts |= {name for name, shape in shapes_in(module).items() if len(shape) == 3}
     known = linear | experts | ({"experts"} if experts else set())
     for name in sorted(set(wanted or ()) - known):
         raise DsAccelError(

@@ -12,7 +12,7 @@ from typing import IO, Any
 from torch import Tensor
 
 from ds_accel import DsAccelError
-from ds_accel.weights import INDEX, WEIGHTS, read_metadata
+from ds_accel.weights import BASE_FORMAT, INDEX, WEIGHTS, read_metadata
 from ds_train._export import writer
 from ds_train._export.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Layout
 from ds_train._files import locked, sync
@@ -88,6 +88,7 @@ class Draft:
         if self._place.parent != self._folder:
             self._place.rename(self._folder)
         else:  # the weights go last, so that whoever finds them finds the rest
+            self._remove_stale([BASE_FORMAT])
             if tokenizer is not None:
                 self._remove_stale((*_TOKENIZER_FILES, *getattr(tokenizer, "replaces", ())))
             for path in sorted(files, key=lambda path: path.name == self._layout.weights_file):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
-from ds_accel.weights import WEIGHTS
+from ds_accel.weights import BASE_FORMAT, WEIGHTS
 from ds_train import _hooks, _internals, _names, _pretrained
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -54,6 +54,8 @@ def for_later(module: nn.Module) -> dict[str, Any]:
 def _of_transformers(model: Any, state: dict[str, Tensor]) -> Layout:
     if adapted := [key for key in state if _pretrained.name_in_base(key) != key]:
         raise DsAccelError(f"{adapted[0]} is under an adapter; export the peft model around it")
+    if any(hasattr(module, "layouts") for module in model.modules()):
+        raise DsAccelError("from_pretrained could not open a quantized model; export its adapter")
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
     config.architectures = [_class_of(model).__name__]
@@ -140,9 +142,10 @@ def _of_adapter(model: Any, state: dict[str, Tensor]) -> Layout:
     mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else mapping)
-        return Layout(
-            ADAPTER_WEIGHTS, keys, {ADAPTER_CONFIG: Path(folder, ADAPTER_CONFIG).read_text()}
-        )
+        texts = {ADAPTER_CONFIG: Path(folder, ADAPTER_CONFIG).read_text()}
+    if formats := {module.format for module in base.modules() if hasattr(module, "layouts")}:
+        texts[BASE_FORMAT] = json.dumps({"base_format": min(formats)})  # the head is always int8
+    return Layout(ADAPTER_WEIGHTS, keys, texts)
 
 
 def _has_new_embeddings(base: Any, trained: set[Tensor]) -> bool:

@@ -19,7 +19,7 @@ from ds_train._fuse.embedding import tied, tying
 from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy
 from ds_train._fuse.logits import LazyLogits
 from ds_train._fuse.packing import refuse_packing_without_positions
-from ds_train._fuse.stock import FusedMethod, is_bare_linear, product_dtype
+from ds_train._fuse.stock import FusedMethod, is_bare_linear, is_bare_quantized, product_dtype
 
 
 class FusedLanguageModel(FusedMethod):
@@ -65,7 +65,7 @@ class FusedLanguageModel(FusedMethod):
 def _has_plain_head(module: Any) -> bool:
     if module.loss_function is not ForCausalLMLoss:
         cause = "the model has its own loss_function"
-    elif not is_bare_linear(module.lm_head):
+    elif not (is_bare_linear(module.lm_head) or is_bare_quantized(module.lm_head)):
         cause = "lm_head is not a plain linear layer of 32- or 16-bit floats, or has a hook"
     else:
         return True

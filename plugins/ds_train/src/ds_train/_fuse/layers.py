@@ -1,6 +1,6 @@
 """Fused forwards for norms, MLPs, experts and attention.
 
-They call the linear layers as modules, so adapters and hooks on those work as ever.
+They call float linear layers as modules, so adapters and hooks on those work as ever.
 """
 
 # mypy: disable-error-code="no-untyped-call"
@@ -21,7 +21,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import ds_accel
 from ds_accel import DsAccelError
 from ds_models import stock
+from ds_models.ops.experts import by_expert
 from ds_train import _internals
+from ds_train._fuse import quantized
 from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation
 from ds_train._fuse.stock import (
     FusedMethod,
@@ -58,7 +60,7 @@ class FusedMlp(FusedMethod):
         down = getattr(module, family.down)
         if not (activation := _activation(function, x)):
             return None
-        projected = [getattr(module, name)(x) for name in family.up]
+        projected = quantized.project(x, [getattr(module, name) for name in family.up])
         gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)
         if not suits_kernels(gate, up) or gate.dtype != up.dtype:
             return down(function(gate) * up)
@@ -66,7 +68,11 @@ class FusedMlp(FusedMethod):
 
 
 def gate_and_project(gate: Tensor, up: Tensor, activation: str, down: Any) -> Any:
-    if is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
+    if quantized.is_quantized(down):
+        result = quantized.project_gated(gate, up, activation, down)
+        if result is not None:
+            return result
+    elif is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
         return Gate.apply(gate, up, activation, down.weight.to(gate.dtype))
     return down(Gate.apply(gate, up, activation, None))
 
@@ -83,16 +89,13 @@ class FusedExperts(FusedMethod):
         gate_up, down = module.gate_up_proj, module.down_proj  # with an adapter, these are computed
         if not (activation and x.numel() and suits_kernels(x, gate_up, down)):
             return None
-        order = chosen.flatten().argsort(stable=True)
-        rows, counts = order // chosen.shape[1], chosen.flatten().bincount().tolist()
-        halves, results = gate_up.reshape(2 * len(down), -1, x.shape[1]).unbind(), []
-        experts = zip(x[rows].split(counts), halves[::2], halves[1::2], down, strict=False)
-        for tokens, gate_proj, up_proj, down_proj in experts:
-            if len(tokens):
-                gate, up = linear(tokens, gate_proj), linear(tokens, up_proj)
-                results.append(Gate.apply(gate, up, activation, down_proj.to(gate.dtype)))
-        weighted: Tensor = torch.cat(results) * shares.flatten()[order, None]
-        return weighted[order.argsort()].view(*chosen.shape, -1).sum(1).to(x.dtype)
+        halves, downs = gate_up.reshape(2 * len(down), -1, x.shape[1]).unbind(), down.unbind()
+
+        def mlp(tokens: Tensor, expert: int) -> Any:
+            gate, up = (linear(tokens, half) for half in halves[2 * expert : 2 * expert + 2])
+            return Gate.apply(gate, up, activation, downs[expert].to(gate.dtype))
+
+        return by_expert(x, chosen, shares, mlp)
 
 
 def _activation(function: Any, x: Tensor) -> str | None:
@@ -130,6 +133,8 @@ class FusedAttention(FusedMethod):
                 "reentrant checkpointing would drop the gradients of keys and values that layers "
                 "share; give it use_reentrant=False"
             )
+        if quantized.is_quantized(getattr(module, self.family.o_proj)):
+            module = quantized.Projecting(module, self.family.qkv)
         return self.learned(module, *args, **kwargs)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_accel import DsAccelError
+from ds_models.formats.modules import QuantizedLinear
 from ds_models.ops.cross_entropy import capped
 from ds_train import _internals
 from ds_train._fuse.tracing import traceable
@@ -37,7 +38,10 @@ class LazyLogits:
     def __init__(self, hidden: Tensor, head: nn.Linear, softcap: float) -> None:
         self._hidden, self._head, self._softcap = hidden, head, softcap
         self._weight = head.weight
-        self._checksums = _checksums(self._weight.detach())
+        # A quantized weight cannot be trained, so it is watched through its scales.
+        self._watched = "weight_scales" if isinstance(head, QuantizedLinear) else "weight"
+        self._stored = getattr(head, self._watched)
+        self._checksums = _checksums(self._stored.detach().flatten(1))
         self._value: Tensor | None = None
         self.shape, self.device = torch.Size([*hidden.shape[:-1], len(self._weight)]), hidden.device
         # accelerate widens 16-bit results under autocast, and would compute these just to do so.
@@ -57,14 +61,15 @@ class LazyLogits:
                 )
             unmixed = torch.autocast(self.device.type, enabled=False)
             with torch.inference_mode(False), torch.enable_grad(), unmixed:
-                logits = self._hidden @ self._weight.to(self._hidden.dtype).T
+                logits = self._hidden.flatten(0, -2) @ self._weight.to(self._hidden.dtype).T
+                logits = logits.view(self.shape)
                 self._value = capped(logits, self._softcap).to(self.dtype)
         return self._value
 
     def _obstacle(self) -> str | None:
-        if self._head.weight is not self._weight:
+        if getattr(self._head, self._watched) is not self._stored:
             return "the head is sharded, or its weight has been replaced"
-        is_stale = not torch.equal(self._checksums, _checksums(self._weight.detach()))
+        is_stale = not torch.equal(self._checksums, _checksums(self._stored.detach().flatten(1)))
         return "the head's weight has changed, so read them before the step" if is_stale else None
 
     def __getattr__(self, name: str) -> Any:

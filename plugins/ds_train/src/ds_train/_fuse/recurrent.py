@@ -16,6 +16,7 @@ from ds_models.ops.convolution import MAX_WIDTH
 from ds_models.ops.delta_rule import MAX_KEY_DIM
 from ds_train._fuse.functions import RmsNorm
 from ds_train._fuse.layers import gate_and_project
+from ds_train._fuse.quantized import project
 from ds_train._fuse.recurrent_functions import CausalConv, GatedDeltaRule
 from ds_train._fuse.stock import (
     FusedMethod,
@@ -108,9 +109,9 @@ def _is_empty(cache: Any, layer: int) -> bool:
 class FusedShortConv(FusedRecurrence):
     def mix(self, module: Any, x: Tensor, tokens: _Tokens, cache: Any) -> Tensor:
         names = self.family.recurrent
-        before, after, x = getattr(module, names.in_proj)(x).chunk(3, -1)
+        before, after, x = project(x, [getattr(module, names.in_proj)])[0].chunk(3, -1)
         mixed = tokens.batched(self.convolve(module, before * x, tokens, cache, activated=False))
-        return getattr(module, names.out_proj)(after * mixed)  # type: ignore[no-any-return]
+        return project(after * mixed, [getattr(module, names.out_proj)])[0]
 
 
 class FusedDeltaRule(FusedRecurrence):
@@ -124,9 +125,8 @@ class FusedDeltaRule(FusedRecurrence):
 
     def mix(self, module: Any, x: Tensor, tokens: _Tokens, cache: Any) -> Tensor:
         names = self.family.recurrent
-        qkv, gate, b, a = (
-            getattr(module, n)(x) for n in (names.qkv, names.gate, names.beta, names.decay)
-        )
+        layers = [getattr(module, n) for n in (names.qkv, names.gate, names.beta, names.decay)]
+        qkv, gate, b, a = project(x, layers)
         qkv = self.convolve(module, qkv, tokens, cache, activated=True)
         mixed, states = GatedDeltaRule.apply(
             qkv,

@@ -14,6 +14,7 @@ from ds_accel.contracts import op_named
 from ds_accel.methods import Method
 from ds_accel.tensors import FLOATS
 from ds_models import families, stock
+from ds_models.formats.modules import QuantizedLinear
 
 OPS = {
     "norm": ("add_rms_norm", "rms_norm_backward"),
@@ -114,6 +115,10 @@ def is_bare_linear(module: nn.Module) -> bool:
         and suits_kernels(module.weight)
         and can_be_skipped(module)
     )
+
+
+def is_bare_quantized(module: nn.Module) -> bool:
+    return type(module) is QuantizedLinear and module.bias is None and can_be_skipped(module)
 
 
 def suits_kernels(*tensors: Tensor) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +49,16 @@ class _Cases:
             "a prompt": partial(self._product, 137, 33, 64),
             "the extremes that would saturate 16 bits": self._extremes,
             "outliers, and rows that are zero or not finite": self._outliers,
+        }
+        self.add_linear: dict[str, _Check] = {
+            "one matrix": partial(self._added, 1, 64, [48]),
+            "three matrices, in odd sizes": partial(self._added, 131, 83, [37, 5, 16]),
+        }
+        self.linear_backward: dict[str, _Check] = {
+            "less than a panel and a group": partial(self._backward, 1, 5, 7),
+            "several scales along the outputs, in odd sizes": partial(self._backward, 11, 603, 70),
+            "many tokens": partial(self._backward, 777, 20, 32),
+            "outliers, and rows that are zero, tiny or not finite": self._odd_gradients,
         }
         self.embedding: dict[str, _Check] = {"rows that exist, and rows that do not": self._look_up}
         self.gated_experts: dict[str, _Check] = {
@@ -139,6 +151,41 @@ class _Cases:
         for ours in (together, torch.stack([linear(row, *stored) for row in x.to(device)])):
             require(((ours[:3].cpu() - exact).abs() <= allowed).all(), "x was rounded too much")
             require(not ours[3:].isfinite().any(), "a row that was not finite became so")
+
+    def _added(
+        self, rows: int, inputs: int, outputs: list[int], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        given: dict[str, Any] = {"x": _exact_in_8_bits(rows, inputs)}
+        for suffix, count in itertools.zip_longest(("", "2", "3"), outputs):
+            made = count and (
+                *self._quantized(torch.randn(count, inputs)),
+                torch.randn(rows, count),
+            )
+            names = (f"{name}{suffix}" for name in ("codes", "scales", "out"))
+            given |= zip(names, made or [None] * 3, strict=True)
+        Case(**given).run(op_named(f"add_linear[{self._format}]"), device, dtype)
+
+    def _backward(
+        self, rows: int, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        codes, scales = self._quantized(torch.randn(outputs, inputs) / outputs**0.5)
+        case = Case(
+            slack=0.02, codes=codes, scales=scales, rows=rows, outputs=outputs, inputs=inputs
+        )
+        case.run(op_named(f"linear_backward[{self._format}]"), device, dtype)
+
+    def _odd_gradients(self, device: torch.device, dtype: torch.dtype) -> None:
+        """The outlier meets zeros. Unrotated, its scale would drown the other gradients."""
+        grad, weight = torch.randn(6, 128), torch.randn(128, 40)
+        grad[0, 3], weight[3], grad[1], grad[2] = 60, 0, 0, grad[2] * 1e-3
+        grad[3, 0], grad[4, 70], grad[5, -1] = math.nan, math.inf, -math.inf
+        grad, (codes, scales) = grad.to(dtype), self._quantized(weight)
+        exact = grad[:3].double() @ dequantize(codes, scales)[:, :40].double()
+        ours, stored = torch.zeros(6, 40, device=device), (codes.to(device), scales.to(device))
+        op_named(f"linear_backward[{self._format}]")(grad.to(device), *stored, ours)
+        errors = (ours[:3].cpu() - exact).norm(dim=1)
+        require((errors <= 0.1 * exact.norm(dim=1)).all(), "the gradient was rounded too much")
+        require(not ours[3:].isfinite().any(), "a row that was not finite became so")
 
     def _look_up(self, device: torch.device, dtype: torch.dtype) -> None:
         codes, scales = self._quantized(torch.randn(40, 83))
