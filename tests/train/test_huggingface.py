@@ -15,7 +15,7 @@ import trl
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -242,18 +242,18 @@ def test_trl_trains_an_adapter_without_decoding_its_quantized_base(tmp_path, met
     trainer = getattr(trl, f"{method}Trainer")(
         ds_models.load(save_tiny_model(tmp_path / "base"), quantize="int8"),
         args=getattr(trl, f"{method}Config")(tmp_path, **settings),
-        train_dataset=datasets.Dataset.from_list(
+        train_dataset=Dataset.from_list(
             pairs if method == "DPO" else [{"text": "aaa"}] * 2
         ),
         processing_class=byte_tokenizer(),
-        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
     monkeypatch.setattr("ds_models.formats.matrices.dequantize", None)
     huggingface.attach(trainer)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < 0.97 * losses[0]
-    assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").peft_config
+    assert AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").peft_config
 
 
 @pytest.mark.parametrize("method", ["DPO", "KTO", "GRPO", "precomputed DPO"])

@@ -223,6 +223,9 @@ static void multiply_share(const product p, int64_t share) {
         for (int k = 0; k < STRANDS; k++) panels[k] = first + ds_min(k, strands - 1) * gap;
         for (int64_t row = 0; row < p.a.rows; row += TALLEST) {
             vec out[TALLEST][VECTORS];
+            for (int64_t m = row; p.adds && m < row + TALLEST; m++)
+                for (int k = 0; k < STRANDS; k++)
+                    __builtin_prefetch(p.a.out + (m * p.a.outputs + panels[k] * PANEL_ROWS) * ds_element_size(p.a.out_dtype), 1);
             if (p.a.bits == 8 && dots) multiply_rows(&p, 8, 1, row, panels, strands, out);
             else if (p.a.bits == 8) multiply_rows(&p, 8, 0, row, panels, strands, out);
             else if (dots) multiply_rows(&p, 4, 1, row, panels, strands, out);
