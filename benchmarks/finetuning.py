@@ -16,8 +16,15 @@ from multiprocessing.connection import Connection
 
 from harness import AVX2_ONLY
 
-PEERS = ("fp32", "autocast", "compiled", "bf16", "qlora")
-OURS = ("ds-accel", "ds-accel-adamw", "ds-accel-fp32", "ds-accel-int8", "ds-accel-int4")
+PEERS = ("fp32", "autocast", "compiled", "bf16", "peft", "qlora")
+OURS = (
+    "ds-accel",
+    "ds-accel-adamw",
+    "ds-accel-fp32",
+    "ds-accel-matmul",
+    "ds-accel-int8",
+    "ds-accel-int4",
+)
 PRODUCTS = "products"
 HOPELESS = 4  # times the fastest contender's step, beyond which one timing is enough
 

@@ -29,9 +29,9 @@ def build(name: str, options: argparse.Namespace) -> Step:
     torch.manual_seed(int(os.environ["RANK"]))
     accelerator = ds_accel.get_accelerator()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
-    is_narrow = name in ("compiled", "bf16", "ds-accel", "ds-accel-adamw")
+    is_narrow = name in ("compiled", "bf16", "peft", "ds-accel", "ds-accel-adamw")
     format = name.removeprefix("ds-accel-") if name.startswith("ds-accel-int") else None
-    if name in ("products", "qlora") or format:  # in the faster dtype
+    if name in ("products", "qlora", "ds-accel-matmul") or format:  # in the faster dtype
         is_narrow = torch.bfloat16 in accelerator.native_dtypes()
     dtype, device = torch.bfloat16 if is_narrow else torch.float32, accelerator.device()
     if format:
@@ -47,13 +47,16 @@ def build(name: str, options: argparse.Namespace) -> Step:
         return loss_alone(name, model.lm_head.weight, ids.flatten(), options.chunked)
     if options.lora:
         config = peft.LoraConfig(r=options.lora, target_modules="all-linear")
-        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        is_stock = name in ("peft", "qlora")  # peft's default is an fp32 adapter
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=is_stock)
     if name == "products":
         return products(model, ids.numel())
-    if options.no_optimizer:
-        return passes(fuse(model) if name.startswith("ds-accel") else model, ids)
     if name.startswith("ds-accel"):
-        kind = LeanAdamW if name == "ds-accel" else FusedAdamW
+        fuse(model, matmul="int8" if name == "ds-accel-matmul" else None)
+    if options.no_optimizer:
+        return passes(model, ids)
+    if name.startswith("ds-accel"):
+        kind = LeanAdamW if name in ("ds-accel", "ds-accel-matmul") else FusedAdamW
         return ours(model, ids, kind, options.stage)
     return stock(name, model, ids, options.ranks)
 
@@ -74,7 +77,7 @@ def passes(model: nn.Module, ids: torch.Tensor) -> Step:
 
 
 def ours(model: nn.Module, ids: torch.Tensor, kind: type, stage: int) -> Step:
-    model, optimizer = prepare(fuse(model), stage, optimizer=kind, lr=LR, max_grad_norm=1.0)
+    model, optimizer = prepare(model, stage, optimizer=kind, lr=LR, max_grad_norm=1.0)
 
     def step() -> None:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()

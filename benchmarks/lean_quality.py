@@ -32,6 +32,7 @@ class Job(NamedTuple):
     batch: int
     context: int
     held_out: int  # sequences
+    evaluations: int = EVALUATIONS
 
 
 def text_job() -> Job:
@@ -75,7 +76,7 @@ def train(job: Job, kind: Callable[..., Optimizer], beta2: float, seed: int) -> 
         loss_of(model, training[torch.randint(len(training), (job.batch,))]).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % (job.steps // EVALUATIONS) == 0:
+        if step % (job.steps // job.evaluations) == 0:
             with torch.no_grad():
                 losses.append(float(loss_of(model, held_out)))
     return losses

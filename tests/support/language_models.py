@@ -170,7 +170,7 @@ def padded_batch(length=9):
 
 
 def error(ours, theirs):
-    return float((ours.cpu().double() - theirs).norm() / theirs.double().norm())
+    return ((ours.cpu().double() - theirs).norm() / theirs.double().norm()).item()
 
 
 @torch.no_grad()

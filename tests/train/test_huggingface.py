@@ -242,9 +242,7 @@ def test_trl_trains_an_adapter_without_decoding_its_quantized_base(tmp_path, met
     trainer = getattr(trl, f"{method}Trainer")(
         ds_models.load(save_tiny_model(tmp_path / "base"), quantize="int8"),
         args=getattr(trl, f"{method}Config")(tmp_path, **settings),
-        train_dataset=Dataset.from_list(
-            pairs if method == "DPO" else [{"text": "aaa"}] * 2
-        ),
+        train_dataset=Dataset.from_list(pairs if method == "DPO" else [{"text": "aaa"}] * 2),
         processing_class=byte_tokenizer(),
         peft_config=LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
     )

@@ -26,7 +26,8 @@ OPS = (
     *("attention_forward", "attention_backward", "top_k_routing", "gated_experts", "sigmoid_gate"),
     *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
-_QUANTIZED_OPS = {  # with their formats and variants
+_INTEGER_OPS = {  # with their formats and variants
+    "int8_matmul": ((None,), VARIANTS + DOT_VARIANTS),
     "quantize": (("int8", "int4"), VARIANTS),
     "embedding": (("int8",), VARIANTS),
     **dict.fromkeys(
@@ -63,7 +64,7 @@ def ds_ops() -> list[KernelOffer]:
             accepts=Request.only_common_floats,
             load=partial(_call, "_kernels.binding", "load", op, format, variant),
         )
-        for op, (formats, variants) in (*plain.items(), *_QUANTIZED_OPS.items())
+        for op, (formats, variants) in (*plain.items(), *_INTEGER_OPS.items())
         for format in formats
         for rank, variant in enumerate(variants)
     ]

@@ -12,6 +12,7 @@ _OPS = {  # by the module that declares them, under their names in capitals
     "experts": ["top_k_routing", "gated_experts"],
     "backward": ["rms_norm_backward", "rotate_heads", "gated_backward"],
     "cross_entropy": ["cross_entropy_forward", "cross_entropy_backward"],
+    "int8_matmul": ["int8_matmul"],
     "attention": ["attention_forward", "attention_backward"],
     "convolution": ["causal_conv", "causal_conv_backward"],
     "delta_rule": ["gated_delta_rule", "gated_delta_rule_backward"],

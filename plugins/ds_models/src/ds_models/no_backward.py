@@ -18,7 +18,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> None:
-        raise DsAccelError("an accelerated or quantized model is for inference only")
+        raise DsAccelError("an accelerated model is for inference only")
 
 
 def without_backward(result: Tensor, sources: Iterable[Tensor | None]) -> Tensor:

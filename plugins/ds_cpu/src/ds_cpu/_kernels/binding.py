@@ -30,6 +30,16 @@ def _recurrent(given: _Fields) -> _Fields:
     return {"sequences": len(given["starts"]) - 1, "slots": given.get("slots", 0), **dtypes}
 
 
+def _matmul(
+    a: Any, b: Any, out: Any, scales: Any, transpose_a: bool = False, transpose_b: bool = False
+) -> _Fields:
+    return {
+        **{"a": a, "b": b, "out": out, "scales": scales, "out_dtype": DTYPE_CODES[out.dtype]},
+        **{"rows": len(out), "depth": a.shape[not transpose_a], "columns": out.shape[1]},
+        **{"transpose_a": transpose_a, "transpose_b": transpose_b},
+    }
+
+
 # The fields that are named otherwise, or that follow from the operands
 _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     "packbits": lambda a: {"values": a["source"], "bits": a["out"], "packing": True},
@@ -48,7 +58,10 @@ _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     "add_linear": lambda a: {
         f"outputs{n}": 0 if a[f"out{n}"] is None else a[f"out{n}"].shape[1] for n in (2, 3)
     },
-    "linear_backward": lambda a: {"grad_x_dtype": DTYPE_CODES[a["grad_x"].dtype]},
+    "linear_backward": lambda a: _matmul(a["grad"], a["codes"], a["grad_x"], a["scales"]),
+    "int8_matmul": lambda a: _matmul(
+        a["a"], a["b"], a["out"], None, a["transpose_a"], a["transpose_b"]
+    ),
     "gated_activation": lambda a: {"input_stride": a["inner_size"]},
     "gated_experts": lambda a: (
         {"gate_up": a["gate_up_codes"], "down": a["down_codes"]} if a["bits"] else {}
@@ -62,7 +75,12 @@ _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
     **dict.fromkeys(("causal_conv", "causal_conv_backward"), _recurrent),
     **dict.fromkeys(("gated_delta_rule", "gated_delta_rule_backward"), _recurrent),
 }
-_ENTRIES = {"packbits": "bits", "unpackbits": "bits", "layer_norm": "add_layer_norm"}
+_ENTRIES = {
+    "packbits": "bits",
+    "unpackbits": "bits",
+    "layer_norm": "add_layer_norm",
+    "linear_backward": "int8_matmul",
+}
 
 
 class Kernel:

@@ -112,8 +112,8 @@ class QuantizedModule(nn.Module):
 class QuantizedLinear(QuantizedModule, nn.Linear):
     """peft adapts it as it does any linear layer."""
 
-    in_features = property(lambda self: self.layouts["weight"].inputs)  # type: ignore[assignment]
-    out_features = property(lambda self: self.layouts["weight"].shape[0])  # type: ignore[assignment]
+    in_features = property(lambda self: self.layouts["weight"].inputs)
+    out_features = property(lambda self: self.layouts["weight"].shape[0])
 
     def whole(self) -> Quantized | None:
         """As one matrix, unless there is padding between those that it stacks."""

@@ -62,7 +62,7 @@ class QuantizedWeight(Tensor):
     __torch_function__ = _internals.NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(module: Any, name: str) -> QuantizedWeight:
+    def of(module: Any, name: str) -> Any:
         return _lazy(_View(module, name), torch.float32)
 
     def is_all_of(self, module: Any, name: str) -> bool:

@@ -61,7 +61,7 @@ def by_expert(
 ) -> Tensor:
     """With gradients. `mlp` is given an expert's tokens together, and its number."""
     order = chosen.flatten().argsort(stable=True)
-    groups = x[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())  # type: ignore[no-untyped-call]
+    groups = x[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
     results = [mlp(tokens, expert) for expert, tokens in enumerate(groups) if len(tokens)]
     weighted: Tensor = torch.cat(results) * shares.flatten()[order, None]
     return weighted[order.argsort()].view(*chosen.shape, -1).sum(1).to(x.dtype)

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         help="weights to export, by held-out loss",
     )
     add("--epochs", type=positive, help="passes over the data, in place of --steps; else 3")
+    add("--matmul", choices=["int8"], help="multiply the layers' float weights in integers")
     add = parser.add_argument_group("LoRA").add_argument
     add("--lora", type=count, metavar="RANK", help="train and export a LoRA adapter alone")
     add("--lora-alpha", type=positive, metavar="ALPHA", help="else twice the rank")
@@ -70,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
 def _mistake(options: argparse.Namespace) -> str | None:
     if options.steps and options.epochs:
         return "give --steps or --epochs, not both"
+    if options.matmul and options.no_fuse:
+        return "give --matmul or --no-fuse, not both"
     for name in ("alpha", "dropout", "targets"):
         if vars(options)[f"lora_{name}"] is not None and not options.lora:
             return f"--lora-{name} needs --lora"
@@ -107,6 +110,7 @@ def _finetune(given: argparse.Namespace) -> None:
     from ds_train._cli.language_model import LanguageModelTask
     from ds_train._cli.results import Results, owning
     from ds_train._cli.resuming import OtherRunError, earlier_run, require_same_run
+    from ds_train._fuse import int8
     from ds_train._process_group import on_rank_0
 
     ds_accel.get_accelerator().expect_varied_shapes()
@@ -127,6 +131,9 @@ def _finetune(given: argparse.Namespace) -> None:
             raise DsAccelError("--quantize needs --lora, since quantized weights cannot be trained")
         if given.quantize:
             model.require_quantizable()
+        if given.matmul and not model.family:
+            raise DsAccelError("--matmul needs a model of a family in ds-accel models")
+        int8.check(given.matmul)
         for_lamb = 20 if (given.optimizer or "").endswith("lamb") else 1
         given.lr = given.lr or (3e-4 if given.is_adapter else 5e-5) * for_lamb
         may_start_anew = given.overwrite and not given.resume

@@ -30,6 +30,7 @@ from ds_train._cli.scoring import Scorer, default_dtype, most_tokens
 from ds_train._cli.task import DTYPES, Scores, Share, Task, generator_for
 from ds_train._data.packing import MicroBatch
 from ds_train._export.layout import ADAPTER_WEIGHTS
+from ds_train._fuse import int8
 from ds_train._process_group import on_rank_0, position
 
 _EPOCHS = 3
@@ -107,6 +108,8 @@ class LanguageModelTask(Task):
             "expert" in name for name, _ in model.named_parameters()
         )
         self._scorer = Scorer(model, fuses=not options.no_fuse)
+        if options.matmul:
+            int8.install(model)
         self._footprint = Footprint(model, text_modules, self._in_use)
         self._trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
         self._plan()
@@ -124,6 +127,7 @@ class LanguageModelTask(Task):
             "trained": self._trained,
             "model": self.options.model,
             **({"weights": self.options.quantize} if self.options.quantize else {}),
+            **({"matmul": self.options.matmul} if self.options.matmul else {}),
             "fused": self._scorer.describe(),
             "batches": f"{'packed' if self._scorer.packs else 'padded'}, in micro-batches of up to "
             f"{max(self._tokens, setup.longest):,} tokens"

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.nn.functional import linear
 
 from ds_models.ops import attention, rowwise
 from ds_models.ops.backward import GATED_BACKWARD, RMS_NORM_BACKWARD, ROTATE_HEADS
+from ds_models.ops.int8_matmul import int8_matmul
+from ds_train._fuse.stock import product_dtype
 from ds_train._fuse.tracing import first_order, like, traceable
 
 
@@ -79,32 +80,75 @@ def _gate_backward(
     return GATED_BACKWARD(grad, gate, up, activation)
 
 
-class Gate(Function):
-    """With a `weight`, the linear layer that follows is included, so its input is not saved."""
+@traceable(lambda a, b: a.new_empty(len(a), b.shape[1]))
+def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return int8_matmul(a, b)
 
-    @staticmethod
-    def forward(
-        ctx: Any, gate: Tensor, up: Tensor, activation: str, weight: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        ctx.activation = activation
-        out = _gate(gate, up, activation)
-        return out if weight is None else linear(out, weight)
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        gate, up, weight = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            grad_out = grad if weight is None else grad @ weight
-            grad_gate, grad_up, out = _gate_backward(grad_out, gate, up, ctx.activation)
-            if not ctx.needs_input_grad[3]:
-                return grad_gate, grad_up, None, None
-            return grad_gate, grad_up, None, _rows(grad).T @ _rows(out)
+def _multiply(a: Tensor, b: Tensor, in_int8: bool) -> Tensor:
+    return _int8_matmul(a, b) if in_int8 else a @ b
 
 
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
+
+
+class Int8Linear(Function):
+    """The product of a linear layer, and both of its gradients, in integer arithmetic."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _int8_matmul(x, weight.T)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        grad_x = _int8_matmul(grad, weight) if ctx.needs_input_grad[0] else None
+        return grad_x, None if x is None else _int8_matmul(grad.T, x)
+
+
+def linear(x: Tensor, weight: Tensor, in_int8: bool) -> Tensor:
+    if not in_int8:
+        return torch.nn.functional.linear(x, weight)
+    dtype = product_dtype(x)
+    out = Int8Linear.apply(_rows(x).to(dtype), weight.to(dtype))  # type: ignore[no-untyped-call]
+    return out.view(*x.shape[:-1], len(weight))
+
+
+class Gate(Function):
+    """With a `weight`, the linear layer that follows is included, so its input is not saved.
+
+    The inputs are then matrices.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, activation: str, weight: Tensor | None, in_int8: bool
+    ) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation, ctx.in_int8 = activation, in_int8
+        out = _gate(gate, up, activation)
+        return out if weight is None else _multiply(out, weight.T, in_int8)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (gate, up, weight), grad_weight = ctx.saved_tensors, None
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_out = grad if weight is None else _multiply(grad, weight, ctx.in_int8)
+            grad_gate, grad_up, out = _gate_backward(grad_out, gate, up, ctx.activation)
+            if ctx.needs_input_grad[3]:
+                grad_weight = _multiply(grad.T, out, ctx.in_int8)
+        return grad_gate, grad_up, None, grad_weight, None
+
+
+def gated_linear(
+    gate: Tensor, up: Tensor, activation: str, weight: Tensor, in_int8: bool
+) -> Tensor:
+    operands = _rows(gate), _rows(up), activation, weight.to(gate.dtype), in_int8
+    return Gate.apply(*operands).view(*gate.shape[:-1], len(weight))  # type: ignore[no-untyped-call]
 
 
 @traceable(lambda query, *_: (*like(query), query.new_empty(query.shape[:3], dtype=torch.float32)))

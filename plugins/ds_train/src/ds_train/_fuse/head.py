@@ -49,7 +49,9 @@ class FusedLanguageModel(FusedMethod):
         softcap = float(self.family.logit_softcap(module.config) or 0.0)
         if (scale := self.family.logit_scale(module.config)) != 1:
             hidden = hidden * scale
-        hidden = hidden.to(weight.device, product_dtype(hidden if is_bare_quantized(head) else weight))
+        hidden = hidden.to(
+            weight.device, product_dtype(hidden if is_bare_quantized(head) else weight)
+        )
         results = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
         loss = _loss(hidden, weight, labels, softcap, given)
         if (routed := results.get("router_logits")) and self.balance:

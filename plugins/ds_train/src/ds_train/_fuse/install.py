@@ -17,7 +17,7 @@ from ds_accel.methods import guard_copies
 from ds_models import families
 from ds_models.stock import hook_tables, is_lookup, switch_off_hub_kernels
 from ds_models.trial import require_own_result
-from ds_train._fuse import layers, recurrent
+from ds_train._fuse import int8, layers, recurrent
 from ds_train._fuse.embedding import FusedEmbedding
 from ds_train._fuse.head import FusedLanguageModel
 from ds_train._fuse.packing import PackedModel
@@ -28,12 +28,13 @@ _Part = tuple[str, Any, type[FusedMethod]]  # its name, the module and what it i
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
+def fuse(model: _Model, *, matmul: str | None = None, fast_bf16: bool = True) -> _Model:
     """Give a model of a family in `ds-accel models` fused forward and backward passes.
 
     The model is changed in place and returned. It keeps its classes, parameters and state dict,
     and may be inside a wrapper such as peft's. A part with replaced code is left as it is.
     As it comes to need them, it switches on the accelerator's `cache_memory` and `fast_bf16`.
+    With `matmul="int8"`, passes that compute gradients round the operands of the layers' products.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse() takes a torch.nn.Module, not {type(model).__name__}")
@@ -42,6 +43,7 @@ def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
             f"{type(model).__name__} has no layers of a transformers model that can be fused: "
             + families.names()
         )
+    int8.check(matmul)
     _check(parts)
     switch_off_hub_kernels(model)
     if left := _install(parts, fast_bf16):
@@ -49,6 +51,8 @@ def fuse(model: _Model, *, fast_bf16: bool = True) -> _Model:
         message = f"fuse() leaves parts whose code has been replaced: {left[0] or 'the loss'}{more}"
         message += ". prepare() and the Trainer replace some, so call it before them"
         warnings.warn(message, FallbackWarning, stacklevel=2)
+    if matmul:
+        int8.install(model)
     if fast_bf16 and any(param.dtype == torch.bfloat16 for param in model.parameters()):
         ds_accel.get_accelerator().fast_bf16()
     return model

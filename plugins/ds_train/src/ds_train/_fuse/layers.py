@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -23,8 +23,8 @@ from ds_accel import DsAccelError
 from ds_models import stock
 from ds_models.ops.experts import by_expert
 from ds_train import _internals
-from ds_train._fuse import quantized
-from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation
+from ds_train._fuse import int8, quantized
+from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation, gated_linear, linear
 from ds_train._fuse.stock import (
     FusedMethod,
     can_be_skipped,
@@ -73,8 +73,8 @@ def gate_and_project(gate: Tensor, up: Tensor, activation: str, down: Any) -> An
         if result is not None:
             return result
     elif is_bare_linear(down) and product_dtype(down.weight) == gate.dtype:
-        return Gate.apply(gate, up, activation, down.weight.to(gate.dtype))
-    return down(Gate.apply(gate, up, activation, None))
+        return gated_linear(gate, up, activation, down.weight, int8.is_used_by(down))
+    return down(Gate.apply(gate, up, activation, None, False))
 
 
 class FusedExperts(FusedMethod):
@@ -91,9 +91,12 @@ class FusedExperts(FusedMethod):
             return None
         halves, downs = gate_up.reshape(2 * len(down), -1, x.shape[1]).unbind(), down.unbind()
 
+        in_int8 = int8.is_used_by(module)
+
         def mlp(tokens: Tensor, expert: int) -> Any:
-            gate, up = (linear(tokens, half) for half in halves[2 * expert : 2 * expert + 2])
-            return Gate.apply(gate, up, activation, downs[expert].to(gate.dtype))
+            own = halves[2 * expert : 2 * expert + 2]
+            gate, up = (linear(tokens, half, in_int8) for half in own)
+            return gated_linear(gate, up, activation, downs[expert], in_int8)
 
         return by_expert(x, chosen, shares, mlp)
 

@@ -52,7 +52,7 @@ def _read(module: Any) -> _Layer | None:
             if not (factors := lora.factors_of(module, name)) or not suits_kernels(*factors[:2]):
                 return None
     matrix = base.whole()
-    return matrix and _Layer(matrix, base.bias, factors)  # type: ignore[no-any-return]
+    return matrix and _Layer(matrix, base.bias, factors)
 
 
 def project(x: Tensor, modules: Sequence[Any]) -> list[Tensor]:

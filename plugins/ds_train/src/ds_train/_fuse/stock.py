@@ -32,6 +32,7 @@ class FusedMethod(Method):
     """A `forward` that goes back to the class's own wherever it could not give the same result."""
 
     is_optional = True
+    in_int8 = False  # whether it was given `matmul="int8"`
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -113,8 +114,13 @@ def is_bare_linear(module: nn.Module) -> bool:
         type(module) is nn.Linear
         and module.bias is None
         and suits_kernels(module.weight)
-        and can_be_skipped(module)
+        and (can_be_skipped(module) or (has_int8_forward(module) and not has_hooks(module)))
     )
+
+
+def has_int8_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, FusedMethod) and forward.in_int8 and has_stock_code(module)
 
 
 def is_bare_quantized(module: nn.Module) -> bool:
