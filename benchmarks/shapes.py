@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
-    "Llama-7B": {"model_type": "llama", "vocab_size": 32000},  # the configuration's defaults
+    "Llama-7B": {"model_type": "llama", "vocab_size": 49152},  # with the tokenizer's vocabulary
     "Qwen3.5-0.8B": {
         **{"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584},
         **{"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2},
