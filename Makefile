@@ -7,6 +7,7 @@ NATIVE := $(shell find plugins/ds_cpu/csrc -type f) plugins/ds_cpu/hatch_build.p
 # The tests build the C library again, for wheels, and find its objects here.
 export DS_CPU_BUILD_CACHE := $(abspath $(VENV))/objects
 ALL_WEIGHTS := --weights bf16 int8 int4
+LARGE_LORA := --model HuggingFaceTB/SmolLM2-1.7B-Instruct --lora 16 --batch 2 --contenders ds-accel-int4 ds-accel-int8
 
 # The workers share the cores, so an OpenMP thread that spins only holds up the other worker.
 # Left in order, the files end with short ones, and both workers finish together.
@@ -64,6 +65,10 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2 $(VENV)/llama-source
 	$(BIN)/python benchmarks/finetuning.py --ranks 2 --batch 2
 	$(BIN)/python benchmarks/finetuning.py --loss-alone --contenders ds-accel fp32 autocast
 	$(BIN)/python benchmarks/fused_quality.py
+	$(BIN)/python benchmarks/finetuning.py $(LARGE_LORA) peft qlora
+	$(BIN)/python benchmarks/finetuning.py --avx2 $(LARGE_LORA) fp32
+	$(BIN)/python benchmarks/finetuning.py --contenders ds-accel ds-accel-matmul
+	$(BIN)/python benchmarks/integer_quality.py
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/adam.py --workloads lean --avx2
 	$(BIN)/python benchmarks/all_reduce.py
