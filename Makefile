@@ -31,7 +31,8 @@ demo: install
 test: install $(VENV)/.test
 	$(call TWO_WORKERS,$(VENV))
 
-soak: install $(VENV)/.test
+soak: install $(VENV)/.test $(VENV)/llama-source
+	$(PIP) $$(grep llama requirements/bench.txt)
 	$(BIN)/python -m pytest -m soak
 
 # Each torch from PyPI takes about 6 GB.

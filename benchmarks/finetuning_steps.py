@@ -29,7 +29,14 @@ def build(name: str, options: argparse.Namespace) -> Step:
     torch.manual_seed(int(os.environ["RANK"]))
     accelerator = ds_accel.get_accelerator()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
-    is_narrow = name in ("compiled", "bf16", "peft", "ds-accel", "ds-accel-matmul", "ds-accel-adamw")
+    is_narrow = name in (
+        "compiled",
+        "bf16",
+        "peft",
+        "ds-accel",
+        "ds-accel-matmul",
+        "ds-accel-adamw",
+    )
     format = name.removeprefix("ds-accel-") if name.startswith("ds-accel-int") else None
     if name in ("products", "qlora") or format:  # in the faster dtype
         is_narrow = torch.bfloat16 in accelerator.native_dtypes()

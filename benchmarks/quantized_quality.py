@@ -1,12 +1,21 @@
-"""How far quantized models are from fp32, beside llama.cpp's Q8_0 and Q4_0 of the same weights."""
+"""How far quantized models are from fp32, beside llama.cpp's formats of the same weights.
+
+IQ4_XS and Q4_K_M get an importance matrix from the text on which ours is calibrated. That needs
+llama-imatrix and llama-quantize on the PATH, as from conda-forge's llama.cpp.
+"""
 
 from __future__ import annotations
 
 import argparse
-import math
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,23 +24,30 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ds_accel
 import ds_infer
+import ds_models
 import llama_cpp_peer
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+CHATS = Path(__file__).parents[1] / "examples/chats.jsonl"
 WINDOW = 512
 
 Logits = Callable[[Tensor], Tensor]  # for each token of one window
 
 
-def windows_of(text: str, model: str, count: int) -> Tensor:
-    """Spread evenly over the text."""
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
-    if len(tokens) < count * WINDOW:
-        raise SystemExit(f"the text has {len(tokens)} tokens, not {count} windows of {WINDOW}")
-    return tokens.unfold(0, WINDOW, len(tokens) // count)[:count]
+def windows_of(model: str, count: int) -> dict[str, Tensor]:
+    """Spread evenly over each text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    chats = [json.loads(line)["messages"] for line in CHATS.read_text().splitlines()]
+    texts = {
+        "prose": "\n".join(topics.values()),
+        "code": inspect.getsource(argparse),
+        "chats": "".join(tokenizer.apply_chat_template(chats, tokenize=False)),
+    }
+    tokens = {k: torch.tensor(tokenizer(v, verbose=False).input_ids) for k, v in texts.items()}
+    return {k: v.unfold(0, WINDOW, max(WINDOW, len(v) // count))[:count] for k, v in tokens.items()}
 
 
 def through_forward(model: Any, window: Tensor) -> Tensor:
@@ -43,53 +59,76 @@ def through_llama_cpp(peer: llama_cpp_peer.LlamaCpp, window: Tensor) -> Tensor:
     return torch.from_numpy(peer.logits([window.tolist()], only_last=False)[0])
 
 
-def contenders_for(name: str) -> dict[str, tuple[Logits, int]]:
-    """Each with the bytes of its weights. The first is the exact one."""
-    load = partial(AutoModelForCausalLM.from_pretrained, name)
-    exact = load(dtype=torch.float32)
-    found = {"transformers fp32": (partial(through_forward, exact), exact.get_memory_footprint())}
-    with tempfile.TemporaryDirectory() as folder:
-        llama_cpp_peer.write_gguf(name, path := Path(folder, "model.gguf"))
-        for format in (None, *llama_cpp_peer.KINDS):
-            ours, start = load(dtype=torch.bfloat16), time.perf_counter()
-            size = ds_infer.accelerate(ours, quantize=format).get_memory_footprint()
-            found[f"ds-accel {format or 'bf16'}"] = partial(through_forward, ours), size
-            if format is not None:
-                print(f"quantizing to {format} took {time.perf_counter() - start:.1f} s")
-                kind = llama_cpp_peer.KINDS[format]
-                file = llama_cpp_peer.quantize_gguf(path, kind)
-                peer = llama_cpp_peer.LlamaCpp(file, WINDOW, flash_attention=False)
-                found[f"llama.cpp {kind}"] = partial(through_llama_cpp, peer), peer.size
-    return found
+def calibrate(name: str, out: Path, text: Path) -> None:
+    command = [sys.executable, "-m", "ds_accel", "quantize", "--model", name, "--out", out]
+    start, process = time.perf_counter(), subprocess.Popen([*command, "--save-text", text])
+    peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+    print(f"the command took {time.perf_counter() - start:.0f} s and {peak:,.0f} MiB", flush=True)
+
+
+def contenders(name: str, folder: Path, formats: list[str]) -> Iterator[tuple[str, Logits, int]]:
+    """Each with the bytes of its weights."""
+
+    def ours(label: str, source: str | Path, format: str | None) -> tuple[str, Logits, int]:
+        start, model = time.perf_counter(), ds_models.load(source, torch.bfloat16, format)
+        label += f", loaded in {time.perf_counter() - start:.1f} s"
+        size = ds_infer.accelerate(model).get_memory_footprint()
+        return f"ds-accel {label}", partial(through_forward, model), size
+
+    def theirs(file: Path) -> tuple[str, Logits, int]:
+        peer = llama_cpp_peer.LlamaCpp(file, WINDOW, flash_attention=False)
+        return f"llama.cpp {file.stem}", partial(through_llama_cpp, peer), peer.size
+
+    yield ours("calibrated", folder / "ours", None)
+    llama_cpp_peer.write_gguf(name, whole := folder / "model.gguf")
+    for format in formats:
+        yield ours(format, name, format)
+        yield theirs(llama_cpp_peer.quantize_gguf(whole, llama_cpp_peer.KINDS[format]))
+    if not shutil.which("llama-imatrix"):
+        print("there is no llama-imatrix, so IQ4_XS and Q4_K_M are left out")
+        return
+    run, matrix = partial(subprocess.run, check=True, capture_output=True), folder / "imatrix.gguf"
+    options = ["--parse-special", "--no-ppl", "-c", "256", "-t", str(torch.get_num_threads())]
+    run(["llama-imatrix", "-m", whole, "-f", folder / "text", "-o", matrix, *options])
+    for kind in ("IQ4_XS", "Q4_K_M"):
+        run(["llama-quantize", "--imatrix", matrix, whole, whole.with_stem(kind), kind])
+        yield theirs(whole.with_stem(kind))
+
+
+def compare(name: str, folder: Path, options: argparse.Namespace) -> None:
+    texts, exact = windows_of(name, options.windows), ds_models.load(name, torch.float32)
+    expected = {k: [through_forward(exact, w).log_softmax(1) for w in v] for k, v in texts.items()}
+    del exact
+    for label, logits_of, size in contenders(name, folder, options.formats):
+        line, agreements = f"{label:<38}{size / 2**20:7.1f} MiB", []
+        for text, windows in texts.items():
+            divergences = []
+            for window, wanted in zip(windows, expected[text], strict=True):
+                found = logits_of(window).float().log_softmax(1)
+                divergences.append((wanted.exp() * (wanted - found)).sum(1))
+                agreements.append(found.argmax(1) == wanted.argmax(1))
+            line += f"  {text} {torch.cat(divergences).mean():.4f}"
+        print(f"{line}  same top token {torch.cat(agreements).float().mean():.1%}", flush=True)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--windows", type=int, default=12, help=f"of {WINDOW} tokens")
+    add = parser.add_argument
+    add("--models", nargs="+", default=MODELS)
+    add("--formats", nargs="+", default=["int8", "int4"], help="to round plainly too")
+    add("--windows", type=int, default=4, help=f"of {WINDOW} tokens, from each text")
     options = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
-    text = options.text.read_text() if options.text else "\n".join(topics.values())
-    for model in options.models:
-        print(model)
-        contenders = contenders_for(model)
-        totals = {name: torch.zeros(3, dtype=torch.float64) for name in contenders}
-        for window in windows_of(text, model, options.windows):
-            exact = None
-            for name, (logits_of, _) in contenders.items():
-                logs = logits_of(window)[:-1].double().log_softmax(-1)
-                exact = logs if exact is None else exact
-                divergence = (exact.exp() * (exact - logs)).sum(-1).mean()
-                loss = -logs.gather(1, window[1:, None]).mean()
-                agreement = (logs.argmax(-1) == exact.argmax(-1)).double().mean()
-                totals[name] += torch.stack([divergence, loss, agreement]) / options.windows
-        for name, (divergence, loss, agreement) in totals.items():
-            print(
-                f"{name:<18} {contenders[name][1] / 2**20:6.1f} MiB  KL {divergence:.5f}  "
-                f"perplexity {math.exp(loss):.3f}  same top token {agreement:.1%}"
-            )
+    ds_accel.get_accelerator().fast_fp32()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {name: Path(scratch, str(n)) for n, name in enumerate(options.models)}
+        for name, folder in folders.items():  # first, as a child's peak starts from this one's
+            folder.mkdir()
+            calibrate(name, folder / "ours", folder / "text")
+        for name, folder in folders.items():
+            print(name)
+            compare(name, folder, options)
 
 
 if __name__ == "__main__":

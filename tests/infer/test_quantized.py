@@ -125,12 +125,9 @@ def test_other_weights_are_refused_before_any_is_loaded(strict):
     assert torch.equal(logits(ours), before)
 
 
-def test_saving_and_touching_a_float_weight_are_refused(tmp_path):
+def test_touching_a_float_weight_is_refused():
     ours = accelerate(tied(), quantize="int8")
     layer, before = ours.model.layers[0].mlp.up_proj, logits(ours)
-    for model in (ours, ours.model):
-        with pytest.raises(DsAccelError, match="quantized model"):
-            model.save_pretrained(tmp_path)
     weight = nn.Parameter(torch.zeros(53, 42))
     for edit in (
         lambda: layer.weight.zero_(),
@@ -144,7 +141,7 @@ def test_saving_and_touching_a_float_weight_are_refused(tmp_path):
             edit()
     with pytest.raises(TypeError, match="QuantizedEmbedding"):
         ours.resize_token_embeddings(300)
-    assert torch.equal(logits(ours), before) and not any(tmp_path.iterdir())
+    assert torch.equal(logits(ours), before)
 
 
 def test_a_float_model_refuses_quantized_weights(tmp_path):

@@ -142,3 +142,9 @@ def test_the_command(tmp_path, monkeypatch, capsys, products):
     with pytest.raises(SystemExit):
         main([*arguments, "--matmul", "int8", "--no-fuse"])
     assert "not both" in capsys.readouterr().err
+
+
+def test_fusing_again_without_it_turns_it_off(products):
+    ours, exact = twins("qwen3_moe")
+    assert_matches(results(ds_train.fuse(ours), plain()), results(exact, plain()))
+    assert not products

@@ -197,3 +197,28 @@ def test_the_commands_from_training_to_a_merged_model(capsys):
         and not ds_models.pretrained.Pretrained("out").base_format
     )
     assert "needs --lora" in refusal(capsys, job("base", "--quantize", "int8", out="other"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "lora",
+    [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["embed_tokens", "lm_head"]}],
+)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_pefts_own_save_of_a_trained_head_opens_on_a_float_base(family, lora):
+    ours, exact = twins(family, lora=lora, tie_word_embeddings=False)
+    with pinned("reference"):
+        assert_matches(results(ours, plain()), results(exact, plain()), 1e-3)
+    ours.save_pretrained("adapter")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    assert error(ds_models.load("adapter")(words(2, 5)).logits, theirs(words(2, 5)).logits) < 1e-4
+
+
+def test_an_adapter_on_top_of_another_does_not_open_without_it():
+    ds_train.export("first", twins()[0], byte_tokenizer())
+    ds_train.export("second", second := adapted(ds_models.load("first")).eval())
+    with pytest.raises(DsAccelError, match=r"on top of the adapter .*first"):
+        ds_models.load("second")
+    assert main(["export", "--merge", "first", "merged"]) == 0
+    opened = ds_models.load("second", base="merged")
+    assert error(opened(words(2, 5)).logits, second(words(2, 5)).logits) < 1e-4

@@ -25,7 +25,7 @@ def decoder_of(model: Any) -> tuple[Any, Family]:
     if type(model).__module__.startswith("peft."):
         raise TypeError(
             f"{type(model).__name__} has an adapter, which fused kernels would skip; "
-            "merge it first: accelerate(model.merge_and_unload())"
+            "save it and open its folder, or merge it first: accelerate(model.merge_and_unload())"
         )
     if type(model).__name__ == "OptimizedModule":
         raise TypeError("the model is compiled; call accelerate() first, and then torch.compile()")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from wrapt import register_post_import_hook
 
 from ds_models.family import Family
 
@@ -10,6 +13,11 @@ if TYPE_CHECKING:
     from ds_models.loading import load
 
 __all__ = ["Family", "load"]
+
+# Only once transformers is there, since it is slow to import.
+register_post_import_hook(
+    lambda _: import_module("ds_models.formats.quantizer"), "transformers.quantizers.auto"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ def is_called_for_peft_targets() -> bool:
     frame = sys._getframe(2)
     converts = frame.f_globals.get("__name__") == "peft.utils.transformers_weight_conversion"
     return converts or frame.f_code.co_name == "_inject_parameters"
+
+
+def is_inside_peft(function: str) -> bool:
+    """Whether one of peft's functions of this name is among the callers."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == function)
+    return any(frame.f_globals.get("__name__", "").startswith("peft.utils.") for frame in frames)
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
@@ -50,7 +51,9 @@ class Adapter:
     def base_format(self) -> str | None:
         if not hub.has_file(self._name, BASE_FORMAT):
             return None
-        record = json.loads(Path(cached_file(self._name, BASE_FORMAT) or "").read_bytes())
+        record: Any = None
+        with contextlib.suppress(ValueError):
+            record = json.loads(Path(cached_file(self._name, BASE_FORMAT) or "").read_bytes())
         if record not in [{"base_format": format} for format in FORMATS]:
             raise ValueError(f"its {BASE_FORMAT} is damaged, or from a newer release")
         return str(record["base_format"])
@@ -109,7 +112,8 @@ def merger(wrapped: Any) -> Callable[[nn.Module, list[nn.Module]], None]:
     waiting = [layer for layer in wrapped.modules() if isinstance(layer, BaseTunerLayer)]
     # Other kinds have their whole base already, and may merge by replacing a module.
     model, waiting = (wrapped.unload(), waiting) if is_lora else (wrapped.merge_and_unload(), [])
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if not {*head.parameters()} & {*embedding.parameters()}:
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
 

@@ -15,6 +15,7 @@ import transformers
 from ds_accel import DsAccelError
 from ds_accel.weights import WeightFiles, convert
 from ds_models import _internals, families, hub
+from ds_models.formats import METHOD, stored
 
 if TYPE_CHECKING:
     from ds_models.adapters import Adapter
@@ -33,6 +34,7 @@ class Pretrained:
         elif base:
             raise DsAccelError(f"{name} is not an adapter, so it takes no base")
         self.config = _causal_config(self.base, self.revision)
+        self.quantization = _quantization_of(self.config, self.base)  # if it was saved quantized
         self.family = families.of_config(self.config)
         self._has_own_tokenizer = bool(self.adapter) and hub.has_file(
             self.name, "tokenizer_config.json"
@@ -65,11 +67,20 @@ class Pretrained:
 
     @property
     def base_format(self) -> str | None:
-        """That of the quantized weights on which an adapter was trained, if it says so."""
+        """That in which the base is saved, or else that on which an adapter says it was trained."""
+        if self.quantization:
+            return str(self.quantization["format"])
         with hub.using(self.name):
             return self.adapter.base_format if self.adapter else None
 
-    def require_quantizable(self) -> None:
+    def require_floats(self, purpose: str) -> None:
+        if self.quantization:
+            how = "give --base, with the original" if self.adapter else "name the original model"
+            raise DsAccelError(f"{self.base} is quantized, so it cannot be {purpose}; {how}")
+
+    def require_quantizable(self, format: str) -> None:
+        if format != self.base_format:
+            self.require_floats(f"loaded as {format}")
         if not self.family:
             with hub.using(self.name):
                 kind = self.config.model_type
@@ -89,6 +100,8 @@ class Pretrained:
 
     def stored_dtype(self) -> torch.dtype:
         """That of most of the base's weights, leaving fp8 aside. A config may name another."""
+        if self.quantization:
+            return self.config.dtype or torch.float32
         sizes: Counter[torch.dtype] = Counter()
         with hub.using(self.base):
             for like in (source.like for source in self.files.tensors().values()):
@@ -116,9 +129,9 @@ class Pretrained:
 
     def _tie(self, model: Any) -> None:
         """As in `from_pretrained`, a head that is stored, and differs, is not tied."""
-        stored = convert(model, self.files.tensors(), model.state_dict().keys())
+        found = convert(model, self.files.tensors(), model.state_dict().keys())
         ties = model.all_tied_weights_keys.items()
-        pairs = ((stored[a], stored[b]) for a, b in ties if a in stored and b in stored)
+        pairs = ((found[a], found[b]) for a, b in ties if a in found and b in found)
         if not all(first.equals(second) for first, second in pairs):
             model.all_tied_weights_keys = {}
             for config in (model.config, model.config.get_text_config()):
@@ -140,6 +153,11 @@ class Pretrained:
                 ) from None
             if self.base == self.name:
                 raise ValueError("it is an adapter that names no other model; give --base")
+            if hub.has_file(self.base, "adapter_config.json"):
+                raise ValueError(
+                    f"it was trained on top of the adapter {self.base}; merge that with "
+                    "ds-accel export --merge, and give the result as --base"
+                )
             self.revision = config.revision = None if base else config.revision
 
 
@@ -164,7 +182,16 @@ def _causal_config(name: str, revision: str | None) -> Any:
         for kind in config.architectures or ():
             if kind.endswith(("Classification", "QuestionAnswering")):
                 raise ValueError(f"it is a {kind}, which does not generate text")
-        quantized = vars(config).pop("quantization_config", None)
-        if quantized and quantized.get("quant_method") != "fp8":  # which is scaled as it loads
-            raise ValueError("its weights are quantized; name the original model")
     return config
+
+
+def _quantization_of(config: Any, name: str) -> stored.Settings | None:
+    """It is taken out of the config. fp8 weights are scaled as they load."""
+    settings = vars(config).pop("quantization_config", None)
+    with hub.using(name):
+        if not settings or settings.get("quant_method") == "fp8":
+            return None
+        if settings.get("quant_method") != METHOD:
+            raise ValueError("its weights are quantized; name the original model")
+        stored.check_settings(settings)
+    return dict(settings)

@@ -17,6 +17,7 @@ def ds_commands() -> list[Command]:
             "finetune": "fine-tune a pretrained language model on text or chats, and export it",
             "evaluate": "print a language model's loss and token accuracy on text or chats",
             "export": "turn a checkpoint into safetensors, or merge an adapter into its base",
+            "quantize": "quantize a language model with calibration, and save it",
             "upgrade": "rewrite a model or an optimizer that an earlier release pickled",
         }.items()
     ]

@@ -78,6 +78,7 @@ def loaded(
     with hub.using(pretrained.name):
         if not is_parallel:
             return Served(load(adapter="keep"))
+        pretrained.require_floats("split over ranks")
         if family is None:
             raise ValueError(f"its type is {config.model_type}, which cannot be split over ranks")
         share = _parallel.plan(config, [f"{pretrained.name} in {dtype} and {quantize}"])

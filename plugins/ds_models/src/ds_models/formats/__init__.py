@@ -10,5 +10,6 @@ class Format(NamedTuple):
     ops: tuple[str, ...]  # each is declared as "op[format]"
 
 
+METHOD = "ds-accel"  # the `quant_method` of a saved model
 _OPS = ("quantize", "linear", "add_linear", "linear_backward", "gated_experts")
 FORMATS = {"int8": Format(8, (*_OPS, "embedding")), "int4": Format(4, _OPS)}

@@ -49,7 +49,7 @@ def keep_factors(module: nn.Module, name: str, factors: Factors) -> None:
     a, b, scale = factors
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError("the adapter has weights that are not finite")
-    dtype = getattr(module, name).dtype
+    dtype = module.origin[1] if hasattr(module, "layouts") else getattr(module, name).dtype  # type: ignore[index]
     module.register_buffer(f"{name}_lora_a", a.detach().to(dtype).contiguous())
     module.register_buffer(f"{name}_lora_b", (b.detach() * scale).to(dtype).contiguous())
 

@@ -6,12 +6,14 @@ Their tensors are integers, so that `to(dtype)` leaves them alone, and are param
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 from ds_accel import DsAccelError
 from ds_accel.contracts import op_named
@@ -55,6 +57,7 @@ class QuantizedModule(nn.Module):
 
     format: str
     layouts: dict[str, Layout]
+    origin: tuple[type[nn.Module], torch.dtype]  # the float module's class and dtype
 
     def stored(self) -> Stored:
         each = (layout.stored(name, self.format) for name, layout in self.layouts.items())
@@ -87,6 +90,34 @@ class QuantizedModule(nn.Module):
         if self._is_float(name):
             refuse_change()
         super().register_parameter(name, param)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """peft trains a copy of each of its `modules_to_save`, so that one is decoded."""
+        if _internals.is_inside_peft("update"):
+            return self._decoded()
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        return twin
+
+    def _decoded(self) -> nn.Module:
+        kind, dtype = self.origin
+        nn.Module.__init__(floats := object.__new__(kind))
+        own = {*vars(floats), "format", "layouts", "origin"}
+        vars(floats).update(
+            {k: v for k, v in vars(self).items() if k not in own and not callable(v)}
+        )
+        for name, child in self.named_children():
+            floats.add_module(name, copy.deepcopy(child))
+        for name, buffer in self.named_buffers(recurse=False):
+            floats.register_buffer(name, buffer.clone(), persistent=False)
+        if isinstance(self, nn.Linear):
+            floats.register_parameter("bias", copy.deepcopy(self.bias))
+        for name in self.layouts:
+            rows = torch.cat([matrix.floats() for matrix in self.matrices(name)], -2).to(dtype)
+            floats.register_parameter(
+                name, nn.Parameter(rows.T.contiguous() if kind is Conv1D else rows)
+            )
+        return floats
 
     def extra_repr(self) -> str:
         shapes = (f"{name}={layout.shape}" for name, layout in self.layouts.items())
@@ -197,9 +228,7 @@ class QuantizedExperts(QuantizedModule):
 
 
 def refuse_saving(*arguments: object, **options: object) -> None:
-    raise DsAccelError(
-        "from_pretrained could not open a quantized model; save it before quantizing"
-    )
+    raise DsAccelError("a quantized model is saved only whole, with its language-model head")
 
 
 def as_rows(module: Any) -> Tensor:

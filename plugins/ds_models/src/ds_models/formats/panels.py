@@ -73,7 +73,7 @@ def quantize_panels(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
     grouped = rotated(padded).view(panels, PANEL_ROWS, groups, GROUP)
     best = torch.full_like(grouped[..., :1], _NOT_FINITE, dtype=torch.int16)
     least = torch.full_like(grouped[..., :1], math.inf)
-    for words in (_int8_candidates if bits == 8 else _int4_candidates)(grouped):
+    for words in (_int8_candidates if bits == 8 else int4_candidates)(grouped):
         scale, zero = scale_and_zero(words, bits)
         unrounded = grouped / scale + zero
         error = (_rounded(unrounded, bits) - unrounded).norm(dim=-1, keepdim=True) * scale
@@ -81,9 +81,15 @@ def quantize_panels(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
         best, least = words.where(is_better, best), error.where(is_better, least)
     scale, zero = scale_and_zero(best, bits)
     whole = _rounded((grouped / scale + zero).nan_to_num(), bits).to(torch.uint8)
+    store(whole, best.squeeze(-1), codes, scales)
+
+
+def store(whole: Tensor, words: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """From a byte for each code, as `[panel, row, group, column]`, and a word for each group."""
+    bits = codes.shape[2]
     packed = whole if bits == 8 else whole[..., :16] | whole[..., 16:] << 4
     codes.copy_(packed.unflatten(-1, (bits, 4)).permute(0, 2, 3, 1, 4))
-    scales.copy_(best.squeeze(-1).transpose(1, 2))
+    scales.copy_(words.transpose(1, 2))
 
 
 def _rounded(unrounded: Tensor, bits: int) -> Tensor:
@@ -97,7 +103,7 @@ def _int8_candidates(grouped: Tensor) -> Iterator[Tensor]:
         yield ((finest.view(torch.int32) >> 16) + step).short()
 
 
-def _int4_candidates(grouped: Tensor) -> Iterator[Tensor]:
+def int4_candidates(grouped: Tensor) -> Iterator[Tensor]:
     """Most of these scales clip the extremes, for the sake of the other weights."""
     low, high = grouped.aminmax(dim=-1, keepdim=True)
     low, high = low.clamp(max=0), high.clamp(min=0)

@@ -16,6 +16,7 @@ from ds_models import families, stock
 from ds_models.family import Family, member, tables_of
 from ds_models.formats import FORMATS, state_dicts
 from ds_models.formats.lora import adapt_experts
+from ds_models.formats.matrices import Quantized
 from ds_models.formats.modules import (
     Layout,
     QuantizedEmbedding,
@@ -28,7 +29,8 @@ from ds_models.formats.modules import (
 from ds_models.formats.panels import LARGEST_WEIGHT
 from ds_models.parts import DeltaRule, ShortConv
 
-_HEAD_FORMAT = "int8"  # every logit's error goes straight into the output
+Layouts = dict[nn.Module, dict[str, Layout]]
+HEAD_FORMAT = "int8"  # every logit's error goes straight into the output
 
 
 def check_format(format: object) -> None:
@@ -63,48 +65,103 @@ def check_weights(model: nn.Module, part: nn.Module) -> None:
                 )
 
 
+class Rounding:
+    """How a model's layers are quantized. This takes the nearest codes, all in one format."""
+
+    def __init__(self, format: str) -> None:
+        self.format = format
+
+    def begin(self, layer: nn.Module) -> None:
+        """Each layer comes here in its turn, while it has its float weights."""
+
+    def format_of(self, module: nn.Module) -> str:
+        return self.format
+
+    def round(
+        self, module: nn.Module, name: str, expert: int, rows: Tensor, out: Quantized
+    ) -> None:
+        """Fills `out` from rows of the module's matrix of this name."""
+        quantize = op_named(f"quantize[{out.format}]")
+        quantize(rows.to(out.codes.device), codes=out.codes, scales=out.scales)
+
+
 def quantize(
-    model: Any, format: str, device: torch.device, complete: Callable[[nn.Module], None]
+    model: Any,
+    rounding: str | Rounding,
+    device: torch.device,
+    complete: Callable[[nn.Module], None],
 ) -> None:
     """`complete` is given each part just before it is quantized, and at last the whole model."""
-    found = families.decoder_of(model)
-    assert found is not None
-    base, family = found
-    _quantize_ends(model, device, complete)
-    for table in tables_of(base, family)[1:]:
-        complete(table)
-        _quantize_table(table, device)
+    rounding = Rounding(rounding) if isinstance(rounding, str) else rounding
+    base, family = decoder_of(model)
+    embedding, head = model.get_input_embeddings(), getattr(model, "lm_head", None)
+    is_tied = head is not None and head.weight is embedding.weight
+    for end, layouts in layouts_of_ends(model).items():
+        complete(end)
+        if end is embedding and is_tied:
+            complete(head)  # type: ignore[arg-type]  # which may have an adapter, or a bias
+        if end is head and is_tied:
+            tie(head, embedding)
+        else:
+            _quantize(end, layouts, Rounding(HEAD_FORMAT), device)
     for layer in getattr(base, family.layers):
         complete(layer)
-        _quantize_layer(layer, family, format, device)
+        rounding.begin(layer)
+        for module, layouts in layouts_in(layer, family).items():
+            _quantize(module, layouts, rounding, device)
     complete(model)
     # Loaded weights are views of their file, all of which stays in memory while any one does.
     for param in model.parameters():
         if param.is_floating_point():
             param.data = param.data.clone()
     ds_accel.get_accelerator().empty_cache()
+    finish(model)
+
+
+def finish(model: Any) -> None:
+    """Once all of its modules are quantized."""
+    from ds_models.formats.stored import Saving  # which builds on this module
+
+    base, _ = decoder_of(model)
+    for parent in base.modules():
+        if any(isinstance(child, QuantizedExperts) for child in parent.children()):
+            parent.register_forward_pre_hook(adapt_experts)
     state_dicts.guard(model)
-    vars(model)["save_pretrained"] = vars(base)["save_pretrained"] = refuse_saving
+    vars(base)["save_pretrained"] = refuse_saving
+    vars(model)["save_pretrained"] = Saving(model)
 
 
-def _quantize_ends(model: Any, device: torch.device, load: Callable[[nn.Module], None]) -> None:
-    embedding, head = model.get_input_embeddings(), getattr(model, "lm_head", None)
-    is_tied = head is not None and head.weight is embedding.weight
-    load(embedding)
-    if head is not None and is_tied:
-        load(head)
-    _quantize_table(embedding, device)
-    if head is not None and is_tied:
-        shared = {name: getattr(embedding, name) for name in embedding.stored()}
-        _become(head, QuantizedLinear, _HEAD_FORMAT, embedding.layouts, shared)
-    elif head is not None:
-        load(head)
-        _quantize(head, QuantizedLinear, _HEAD_FORMAT, device, {"weight": head.weight})
+def decoder_of(model: Any) -> tuple[Any, Family]:
+    found = families.decoder_of(model)
+    assert found is not None
+    return found
 
 
-def _quantize_table(table: Any, device: torch.device) -> None:
-    table.register_buffer("like", table.weight.data.new_empty(0), persistent=False)
-    _quantize(table, QuantizedEmbedding, _HEAD_FORMAT, device, {"weight": table.weight})
+def layouts_of_ends(model: Any) -> Layouts:
+    """Of a float model's embeddings, and then its head."""
+    ends = *tables_of(*decoder_of(model)), getattr(model, "lm_head", None)
+    return {
+        end: {"weight": Layout((len(end.weight),), end.weight.shape[1])}
+        for end in ends
+        if end is not None
+    }
+
+
+def layouts_in(layer: Any, family: Family) -> Layouts:
+    """Of the modules of a float layer that are quantized."""
+    stacks, found = _stacks(layer, family), Layouts()
+    for module in quantized_in(layer, family):
+        for name, weight in _matrices(module).items():
+            *experts, outputs, inputs = weight.shape
+            layout = Layout(stacks.get(module, (outputs,)), inputs, tuple(experts))
+            found.setdefault(module, {})[name] = layout
+    return found
+
+
+def _matrices(module: Any) -> dict[str, Tensor]:
+    if hasattr(module, "gate_up_proj"):
+        return {name: getattr(module, name).data for name in ("gate_up_proj", "down_proj")}
+    return {"weight": as_rows(module) if isinstance(module, Conv1D) else module.weight.data}
 
 
 def quantized_in(layer: Any, family: Family) -> list[nn.Module]:
@@ -115,19 +172,6 @@ def quantized_in(layer: Any, family: Family) -> list[nn.Module]:
     )
     linears = [m for m in layer.modules() if type(m) in (nn.Linear, Conv1D) and m not in floats]
     return [*linears, experts] if isinstance(experts, nn.Module) else linears
-
-
-def _quantize_layer(layer: Any, family: Family, format: str, device: torch.device) -> None:
-    stacks = _stacks(layer, family)
-    for module in quantized_in(layer, family):
-        if isinstance(module, nn.Linear | Conv1D):
-            matrices = {"weight": as_rows(module)}
-            _quantize(module, QuantizedLinear, format, device, matrices, stacks.get(module))
-        else:
-            matrices = {name: getattr(module, name) for name in ("gate_up_proj", "down_proj")}
-            _quantize(module, QuantizedExperts, format, device, matrices)
-            parent = next(each for each in layer.modules() if module in each.children())
-            parent.register_forward_pre_hook(adapt_experts)
 
 
 def _stacks(layer: Any, family: Family) -> dict[nn.Module, tuple[int, ...]]:
@@ -159,44 +203,55 @@ def _gates(layer: Any, family: Family) -> list[nn.Module]:
 
 
 def _quantize(
-    module: nn.Module,
-    kind: type[QuantizedModule],
-    format: str,
-    device: torch.device,
-    matrices: dict[str, Tensor],
-    stacked: tuple[int, ...] | None = None,
+    module: nn.Module, layouts: dict[str, Layout], rounding: Rounding, device: torch.device
 ) -> None:
-    layouts, quantize = {}, op_named(f"quantize[{format}]")
-    params: dict[str, nn.Parameter] = {}
-    for name, weight in matrices.items():
-        *experts, outputs, inputs = weight.shape
-        layouts[name] = layout = Layout(stacked or (outputs,), inputs, tuple(experts))
-        with torch.inference_mode(False):
-            made = {
-                part: nn.Parameter(torch.empty(shape, dtype=dtype, device=device), False)
-                for part, (shape, dtype) in layout.stored(name, format).items()
-            }
-        for expert in itertools.product(*map(range, experts)):
-            codes, scales = (param.data[expert].split(layout.panels) for param in made.values())
-            for index, rows in enumerate(weight.data[expert].split(layout.outputs)):
-                quantize(rows.to(device), codes=codes[index], scales=scales[index])
-        params |= made
-    _become(module, kind, format, layouts, params)
+    format, matrices = rounding.format_of(module), _matrices(module)
+    params = empty_params(layouts, format, device)
+    for name, layout in layouts.items():
+        stored = [params[part].data for part in layout.stored(name, format)]
+        for expert in itertools.product(*map(range, layout.experts)):
+            parts = (each[expert].split(layout.panels) for each in stored)
+            stacked = matrices[name][expert].split(layout.outputs)
+            for rows, codes, scales in zip(stacked, *parts, strict=True):
+                out = Quantized(format, codes, scales, len(rows), layout.inputs)
+                rounding.round(module, name, sum(expert), rows, out)
+    become(module, format, layouts, params, next(iter(matrices.values())).dtype)
 
 
-def _become(
+def empty_params(
+    layouts: dict[str, Layout], format: str, device: torch.device
+) -> dict[str, nn.Parameter]:
+    with torch.inference_mode(False):
+        return {
+            part: nn.Parameter(torch.empty(shape, dtype=dtype, device=device), False)
+            for name, layout in layouts.items()
+            for part, (shape, dtype) in layout.stored(name, format).items()
+        }
+
+
+def tie(head: Any, embedding: Any) -> None:
+    """To an embedding that is already quantized."""
+    shared = {name: getattr(embedding, name) for name in embedding.stored()}
+    become(head, embedding.format, embedding.layouts, shared, embedding.like.dtype)
+
+
+def become(
     module: nn.Module,
-    kind: type[QuantizedModule],
     format: str,
     layouts: dict[str, Layout],
     params: dict[str, nn.Parameter],
+    dtype: torch.dtype,
 ) -> None:
     """The module changes its class, so that its hooks, its bias and references to it all stay."""
+    kind: type[QuantizedModule] = QuantizedLinear if "weight" in layouts else QuantizedExperts
+    if isinstance(module, nn.Embedding):
+        kind, like = QuantizedEmbedding, module.weight.data.new_empty(0, dtype=dtype)
+        module.register_buffer("like", like, persistent=False)
     for name in layouts:
         delattr(module, name)
     if stock.has_optional_forward(module):  # which is for floats
         del vars(module)["forward"]
+    vars(module).update(format=format, layouts=layouts, origin=(type(module), dtype))
     module.__class__ = kind
-    vars(module).update(format=format, layouts=layouts)
     for name, param in params.items():
-        module.register_parameter(name, param)
+        setattr(module, name, param)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ds_models import _internals
 from ds_models.formats.modules import QuantizedModule
 
 _State = dict[str, Any]
@@ -26,6 +27,10 @@ def guard(model: Any) -> None:
 def _add_shapes(module: Any, state: _State, prefix: str, metadata: Any) -> None:
     """Padding hides the true shapes. Under the float weight's name, they also stop a float model
     from taking this state and keeping its own matrices."""
+    if _internals.is_inside_peft("get_peft_model_state_dict"):
+        for name in module.stored():  # it would save those of an adapted head, which no base takes
+            del state[prefix + name]
+        return
     for name, layout in module.layouts.items():
         state[prefix + name] = torch.tensor(layout.shape)
 

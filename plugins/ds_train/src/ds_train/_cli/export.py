@@ -103,6 +103,7 @@ def _merge(options: argparse.Namespace) -> tuple[Layout, str | None]:
         pretrained = Pretrained(source, options.base or options.model)
         if not pretrained.adapter:
             raise DsAccelError(f"{options.checkpoint} is not an adapter, so it needs no --merge")
+        pretrained.require_floats("merged into")
         if os.path.isdir(pretrained.base) and out.exists() and out.samefile(pretrained.base):
             raise DsAccelError(f"{out} is the adapter's base, which the export would overwrite")
         model = load_merged(pretrained, DTYPES.get(options.dtype))

@@ -127,10 +127,12 @@ def _finetune(given: argparse.Namespace) -> None:
             )
         given.is_adapter = bool(given.lora or model.adapter)
         given.quantize = given.quantize or model.base_format
+        if not given.is_adapter:
+            model.require_floats("trained without --lora")
         if given.quantize and not given.is_adapter:
             raise DsAccelError("--quantize needs --lora, since quantized weights cannot be trained")
         if given.quantize:
-            model.require_quantizable()
+            model.require_quantizable(given.quantize)
         if given.matmul and not model.family:
             raise DsAccelError("--matmul needs a model of a family in ds-accel models")
         int8.check(given.matmul)

@@ -50,14 +50,20 @@ def make_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def add_model_and_data(parser: argparse.ArgumentParser) -> None:
-    from ds_models.options import add_model, text  # `train` and `export` work without that package
+    from ds_models.options import add_model  # `train` and `export` work without that package
 
     add_model(parser)
     add = parser.add_argument
     add("--no-fuse", action="store_true", help="keep transformers' own forward and backward")
+    add_data(parser, required=True)
+
+
+def add_data(parser: argparse.ArgumentParser, required: bool) -> None:
+    from ds_models.options import text
+
     add = parser.add_argument_group("data").add_argument
     kinds = "CSV, TSV, Parquet, JSON, JSON Lines, text, or a hub's OWNER/NAME[:SUBSET][@SPLIT]"
-    add("--data", required=True, metavar="FILE", help=kinds)
+    add("--data", required=required, metavar="FILE", help=kinds)
     add("--prompt-column", metavar="NAME", help="the column of what the user says")
     add("--completion-column", metavar="NAME", help="the column of what the model answers")
     add("--system", type=text, metavar="TEXT", help="a system prompt, for each chat that has none")

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ds_accel import DsAccelError
-from ds_accel.weights import WEIGHTS
+from ds_accel.weights import WEIGHTS, write_order
 from ds_train import _hooks, _names, _pretrained
 from ds_train._checkpoint import saving
 from ds_train._checkpoint.data import Stored, empty
 from ds_train._export.folder import Draft, drafting
-from ds_train._export.layout import CONFIG, Layout, describe
+from ds_train._export.layout import CONFIG, Layout, describe, is_quantized
 from ds_train._export.names import as_stored
-from ds_train._export.writer import write_order
 from ds_train._process_group import local, on_rank_0
 from ds_train._zero import sharded
 
@@ -112,7 +111,7 @@ def _write(
     tokenizer: Any,
 ) -> None:
     drafts: list[Draft] = []
-    if CONFIG in layout.texts and model is not None:
+    if CONFIG in layout.texts and model is not None and not is_quantized(model):
         tensors, fetch = as_stored(model, tensors, fetch)
 
     def append(whole: Tensor) -> None:

@@ -12,8 +12,7 @@ from typing import IO, Any
 from torch import Tensor
 
 from ds_accel import DsAccelError
-from ds_accel.weights import BASE_FORMAT, INDEX, WEIGHTS, read_metadata
-from ds_train._export import writer
+from ds_accel.weights import BASE_FORMAT, INDEX, WEIGHTS, bytes_of, header, read_metadata
 from ds_train._export.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Layout
 from ds_train._files import locked, sync
 
@@ -73,8 +72,8 @@ class Draft:
         self._folder, self._place, self._layout, self._file = folder, place, layout, file
 
     def append(self, tensor: Tensor) -> None:
-        """In the order of `writer.write_order`."""
-        self._file.write(writer.bytes_of(tensor))
+        """In the order of `write_order`."""
+        self._file.write(bytes_of(tensor))
 
     def commit(self, tokenizer: Any) -> None:
         self._file.close()
@@ -108,7 +107,7 @@ class Draft:
 def drafting(folder: Path, layout: Layout, tensors: Mapping[str, Tensor]) -> Iterator[Draft]:
     """`tensors` gives the shapes and dtypes. Unless it is committed, the draft is removed."""
     folder = folder.resolve()
-    header = writer.header(tensors, _METADATA)
+    opening = header(tensors, _METADATA)
     check_destination(folder, layout.weights_file)
     # A folder that exists may be a mount point, or hold the user's files, so it is not replaced.
     place = folder / _DRAFT if folder.exists() else folder.with_name(f".{folder.name}{_DRAFT}")
@@ -120,7 +119,7 @@ def drafting(folder: Path, layout: Layout, tensors: Mapping[str, Tensor]) -> Ite
             with contextlib.ExitStack() as stack:
                 file = (place / layout.weights_file).open("wb")
                 stack.callback(_close_quietly, file)
-                file.write(header)
+                file.write(opening)
                 yield Draft(folder, place, layout, file)
         finally:
             shutil.rmtree(place, ignore_errors=True)

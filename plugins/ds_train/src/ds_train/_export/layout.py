@@ -51,11 +51,18 @@ def for_later(module: nn.Module) -> dict[str, Any]:
         return {"refusal": str(error)}
 
 
+def is_quantized(model: nn.Module) -> bool:
+    return any(hasattr(module, "layouts") for module in model.modules())
+
+
 def _of_transformers(model: Any, state: dict[str, Tensor]) -> Layout:
     if adapted := [key for key in state if _pretrained.name_in_base(key) != key]:
         raise DsAccelError(f"{adapted[0]} is under an adapter; export the peft model around it")
-    if any(hasattr(module, "layouts") for module in model.modules()):
-        raise DsAccelError("from_pretrained could not open a quantized model; export its adapter")
+    if is_quantized(model):
+        from ds_models.formats import stored
+
+        tensors, texts = stored.contents(model)
+        return Layout(WEIGHTS, {key: key for key in tensors}, texts)
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
     config.architectures = [_class_of(model).__name__]

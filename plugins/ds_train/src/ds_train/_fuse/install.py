@@ -51,8 +51,7 @@ def fuse(model: _Model, *, matmul: str | None = None, fast_bf16: bool = True) ->
         message = f"fuse() leaves parts whose code has been replaced: {left[0] or 'the loss'}{more}"
         message += ". prepare() and the Trainer replace some, so call it before them"
         warnings.warn(message, FallbackWarning, stacklevel=2)
-    if matmul:
-        int8.install(model)
+    (int8.install if matmul else int8.remove)(model)
     if fast_bf16 and any(param.dtype == torch.bfloat16 for param in model.parameters()):
         ds_accel.get_accelerator().fast_bf16()
     return model

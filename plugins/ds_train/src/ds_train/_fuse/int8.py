@@ -46,6 +46,14 @@ def install(model: nn.Module) -> None:
                     forward.in_int8 = True
 
 
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), Int8Layer):
+            del vars(module)["forward"]
+        elif isinstance(forward, FusedMethod):
+            vars(forward).pop("in_int8", None)
+
+
 def is_used_by(module: nn.Module) -> bool:
     """Only for gradients, so that evaluating and generating show the model as it will be saved.
 

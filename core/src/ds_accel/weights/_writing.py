@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_accel.weights import DTYPE_NAMES
+from ds_accel.weights._source import DTYPE_NAMES
+
+_LINE = 64  # bytes in a cache line
 
 
 def write_order(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The widest types come first, so that every tensor is aligned."""
-    return sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    """So that each tensor is as well aligned as its size allows, for kernels that map the file."""
+    return sorted(tensors, key=lambda name: (-math.gcd(_size(tensors[name]), _LINE), name))
 
 
 def header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -25,13 +28,17 @@ def header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
         tensor = tensors[name]
         if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
             raise ValueError(f"safetensors cannot hold {name}, a {tensor.layout} {tensor.dtype}")
-        end = start + tensor.numel() * tensor.element_size()
+        end = start + _size(tensor)
         code = DTYPE_NAMES[tensor.dtype]
         entries[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [start, end]}
         start = end
     text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % _LINE)
     return len(text).to_bytes(8, "little") + text
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

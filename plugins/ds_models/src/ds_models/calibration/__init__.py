@@ -1,0 +1,1 @@
+"""Quantizing with the help of text. docs/quantization.md describes the method."""
