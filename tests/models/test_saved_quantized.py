@@ -28,8 +28,8 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 def saved(family="llama", format="int4", **options):
     (gpt2() if family == "gpt2" else decoder(family, **options)).save_pretrained("base")
-    (model := ds_models.load("base", quantize=format)).save_pretrained("saved")
-    return model
+    ds_models.load("base", quantize=format).save_pretrained("saved")
+    return ds_models.load("base", quantize=format)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
@@ -107,6 +107,8 @@ def _rewrite(change):
     [
         (_edit(version=2), "version 2.*upgrade ds-accel"),
         (_edit(format="int3"), "config.json is damaged"),
+        (_edit(num_hidden_layers=1), "(the model has no|15 quantized matrices)"),
+        (_edit(tie_word_embeddings=False), "(they lack lm_head|15 quantized matrices)"),
         (_edit(modules=None), "config.json is damaged"),
         (_edit(vocab_size=212), r"has shape \(211, 42\), not \(212, 42\)"),
         (_rewrite(lambda data: data[:-9]), "model.safetensors is not a whole"),

@@ -1,6 +1,7 @@
 """`ds-accel quantize`, and the calibration under it."""
 
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -15,7 +16,7 @@ from ds_models.calibration import gptq, run, sensitivity
 from ds_models.formats.matrices import Quantized
 from ds_models.pretrained import Pretrained
 from support.finetuning import CHATS, job, refusal, report, write
-from support.language_models import FAMILIES, decoder, gpt2, words
+from support.language_models import FAMILIES, decoder, gpt2, with_a_tower, words
 from support.pretrained import byte_tokenizer, save_tiny_model
 from support.quantized import decoded
 
@@ -104,7 +105,7 @@ def quantizing(model, *more, out="small"):
 def test_the_result_serves_every_command(capsys):
     save_tiny_model("base")
     first = report(capsys, quantizing("base", "--data", "data.jsonl", "--tokens", 8192))
-    assert 0 < first["written_tokens"] < 8192 <= first["tokens"] and 0 < first["kl"] < 0.1
+    assert 0 < first["written_tokens"] < 8192 == first["tokens"] and 0 < first["kl"] < 0.1
     assert main(["generate", "--model", "small", "--chat", "--prompt", "Hi", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["quantize"] == "int4"
     scoring = ["evaluate", "--data", "data.jsonl", "--model"]
@@ -119,7 +120,7 @@ def test_the_result_serves_every_command(capsys):
         ds_models.load("out")(ids).logits, theirs(ids).logits, atol=0.01, rtol=0
     )
     assert not Engine("out").notes
-    assert "give --base" in refusal(capsys, ["export", "--merge", "out", "merged"])
+    assert "as --base" in refusal(capsys, ["export", "--merge", "out", "merged"])
     assert "without --lora" in refusal(capsys, job("small", out="other"))
     assert "quantized again" in refusal(capsys, quantizing("small", out="other"))
     assert "--overwrite" in refusal(capsys, quantizing("base"))
@@ -128,3 +129,18 @@ def test_the_result_serves_every_command(capsys):
     again = report(capsys, quantizing("out", "--base", "base", "--format", "int8", "--overwrite"))
     assert again["kl"] < 1e-3 and not again["tokens"]
     assert report(capsys, [*scoring, "small"])["loss"] < before
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5_moe"])
+def test_a_vision_model_writes_its_own_text_and_keeps_its_dtype_and_its_tower(kind, capsys):
+    original = with_a_tower(kind).half()
+    original.save_pretrained("base"), byte_tokenizer().save_pretrained("base")
+    found = report(capsys, quantizing("base", "--tokens", 300, "--save-text", "small/text.txt"))
+    assert found["written_tokens"] == 300 and Path("small/text.txt").stat().st_size > 300
+    ours = ds_models.load("small")
+    tower = {k: v for k, v in original.state_dict().items() if ".vis" in k}
+    torch.testing.assert_close({k: ours.state_dict()[k] for k in tower}, tower, rtol=0, atol=0)
+    assert tower and ours.dtype == torch.float16
+    ids = words(1, 9) % 100
+    theirs = AutoModelForCausalLM.from_pretrained("small")
+    torch.testing.assert_close(theirs(ids).logits, ours(ids).logits)

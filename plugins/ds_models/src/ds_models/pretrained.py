@@ -75,7 +75,9 @@ class Pretrained:
 
     def require_floats(self, purpose: str) -> None:
         if self.quantization:
-            how = "give --base, with the original" if self.adapter else "name the original model"
+            how = (
+                "give the original weights as --base" if self.adapter else "name the original model"
+            )
             raise DsAccelError(f"{self.base} is quantized, so it cannot be {purpose}; {how}")
 
     def require_quantizable(self, format: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 import ds_accel
-from ds_models import hub
+from ds_models import _internals, hub
 from ds_models.calibration import text
 from ds_models.calibration.rounding import Calibrated
 from ds_models.calibration.sensitivity import most_sensitive
@@ -46,7 +47,8 @@ def quantize(
     progress: Progress = lambda *_: None,
 ) -> Result:
     """On the host. The model writes whatever the examples lack of `tokens`."""
-    limit = pretrained.limit or _WINDOW
+    limit, saved_dtype = pretrained.limit or _WINDOW, dtype
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # which few processors multiply fast
     tokens *= format == "int4"  # int8's errors are too small to be worth it
     given = _windows(examples, tokens, min(limit, _WINDOW))
     unseen = _windows(held_out, _HELD_OUT, min(limit, _WINDOW))
@@ -54,14 +56,16 @@ def quantize(
         torch.manual_seed(0)
         progress("loading", 0, 1)
         rough, length = load_merged(pretrained, dtype, format), min(limit, text.LENGTH)
-        lacking = -((sum(map(len, given)) - tokens) // length)
+        written = tokens - sum(map(len, given))
+        lacking = -(-written // length)
         count, own = lacking + (0 if unseen else _HELD_OUT // text.LENGTH), list[Tensor]()
         progress("writing text", 0, count)
         for sequence in text.own_text(rough, pretrained.tokenizer, count, length):
             own.append(sequence)
             progress("writing text", len(own), count)
-        calibration, unseen = given + own[:lacking], unseen or own[lacking:]
-        progress("finding sensitive matrices", 0, 1)
+        calibration = given + [own[n][: written - n * length] for n in range(lacking)]
+        unseen = unseen or own[lacking:]
+        progress("finding sensitive matrices", 0, bool(tokens))
         pieces = (piece for sequence in calibration for piece in sequence.split(text.LENGTH))
         in_int8 = most_sensitive(
             rough, [*itertools.islice(pieces, _FOR_SENSITIVITY // text.LENGTH)]
@@ -84,7 +88,12 @@ def quantize(
         streams.clear()
         progress("comparing", 0, 1)
         scores = _compare(model, load_without_layers(pretrained, dtype), kept)
-    return Result(model, calibration, lacking * length, in_int8, sum(map(len, unseen)), *scores)
+    if saved_dtype != dtype:
+        wide = _internals.kept_in_fp32(model, saved_dtype)
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and not any(re.search(each, name) for each in wide):
+                tensor.data = tensor.data.to(saved_dtype)
+    return Result(model, calibration, written, in_int8, sum(map(len, unseen)), *scores)
 
 
 def _windows(examples: Iterable[Sequence[int]], tokens: int, size: int) -> list[Tensor]:

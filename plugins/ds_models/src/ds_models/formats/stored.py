@@ -84,6 +84,14 @@ class Placeholders:
             ).items():
                 setattr(module, name, param)
 
+    def check_count(self, files: WeightFiles) -> None:
+        """For a loader that would draw missing tensors at random, and pass over spare ones."""
+        wanted = sum(
+            len(each) for module, each in self._layouts.items() if module is not self._tied
+        )
+        if (found := sum(name.endswith("_codes") for name in files.tensors())) != wanted:
+            raise ValueError(f"it has {found} quantized matrices, and its configuration {wanted}")
+
     def fill(self) -> None:
         """Once they are read, their modules become quantized ones."""
         model = self._model
@@ -122,7 +130,9 @@ def contents(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     for name in ("weight", *embedding.stored()) if is_tied else ():
         del tensors[f"lm_head.{name}"]
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    config.architectures = [type(model).__name__]
+    for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        each.dtype = model.dtype
     formats = dict(_formats_in(getattr(base, family.layers), family.layers))
     format = min(formats.values(), key=lambda each: FORMATS[each].bits)
     config.quantization_config = {
@@ -140,14 +150,27 @@ def _formats_in(layers: nn.Module, prefix: str) -> Iterable[tuple[str, str]]:
 
 
 class Saving(Method):
-    """A quantized model's `save_pretrained`."""
+    """A quantized model's `save_pretrained`.
+
+    In `load(...).save_pretrained(...)` the model is gone before the call, so its parts are kept.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._kind = type(module)
+        self._parts = {k: v for k, v in vars(module).items() if not isinstance(v, Method)}
+
+    def _model(self) -> nn.Module:
+        if (model := self._module()) is None:
+            vars(model := object.__new__(self._kind)).update(self._parts)
+        return model
 
     def __call__(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any
     ) -> None:
         if unknown := [name for name in ("push_to_hub", "variant") if options.get(name)]:
             raise DsAccelError(f"a quantized model's save_pretrained does not take {unknown[0]}")
-        tensors, texts = contents(self.module)
+        tensors, texts = contents(self._model())
         if not is_main_process:
             return
         (folder := Path(save_directory)).mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ds_accel import DsAccelError
 from ds_models.formats import FORMATS
-from ds_models.options import add_model
+from ds_models.options import DTYPES, add_model
 from ds_train._cli.options import add_data, count, data_mistake, make_parser
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     add("--overwrite", action="store_true", help="replace a finished model in --out")
     add("--tokens", type=count, default=16384, help="of text to calibrate on")
     add("--save-text", type=Path, metavar="FILE", help="also write that text to a new file")
-    add("--dtype", choices=["fp32", "bf16"], help="of activations; else what finetune would choose")
+    add("--dtype", choices=DTYPES, help="of all that stays in floats; else the stored one")
     add("--json", action="store_true", help="print the report as JSON")
     add_data(parser, required=False)
     options = parser.parse_args(argv)
@@ -49,8 +49,10 @@ def main(argv: Sequence[str]) -> int:
             parser.error(f"--{name.replace('_', '-')} needs --data")
     if options.tokens > _MOST_TOKENS:
         parser.error(f"--tokens can be at most {_MOST_TOKENS}")
-    if (file := options.save_text) and (os.path.lexists(file) or not file.parent.is_dir()):
-        parser.error("--save-text must name a new file, in a folder that exists")
+    if file := options.save_text:
+        has_folder = file.parent.is_dir() or file.parent.resolve() == options.out.resolve()
+        if os.path.lexists(file) or not has_folder or file.resolve() == options.out.resolve():
+            parser.error("--save-text must name a new file, in --out or in a folder that exists")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("it runs as one process, without a launcher")
     report = _quantize(options)
@@ -59,6 +61,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _quantize(options: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
     import ds_accel
     import ds_train
     from ds_accel.weights import WEIGHTS
@@ -67,8 +71,6 @@ def _quantize(options: argparse.Namespace) -> dict[str, Any]:
     from ds_train._cli.companions import Companions
     from ds_train._cli.dataset import load_dataset
     from ds_train._cli.loop import as_a_rank
-    from ds_train._cli.scoring import default_dtype
-    from ds_train._cli.task import DTYPES
     from ds_train._export.folder import check_destination, exported_weights
 
     pretrained, out = Pretrained(options.model, options.base), options.out
@@ -76,7 +78,7 @@ def _quantize(options: argparse.Namespace) -> dict[str, Any]:
     pretrained.require_quantizable(options.format)
     for name in (pretrained.name, pretrained.base):
         if os.path.isdir(name) and out.exists() and out.samefile(name):
-            raise DsAccelError("--out is the folder of --model, which the result would overwrite")
+            raise DsAccelError(f"--out is {name}, whose model the result would overwrite")
     check_destination(out, WEIGHTS)
     if exported_weights(out) and not options.overwrite:
         raise DsAccelError(f"{out} holds a finished model; give --overwrite to replace it")
@@ -87,16 +89,23 @@ def _quantize(options: argparse.Namespace) -> dict[str, Any]:
         if options.data is not None:
             data = load_dataset(options, pretrained, Path(scratch), datetime.now(), splits=True)
             texts = _shuffled(data.examples), _shuffled(data.held_out)
-        dtype, accelerator = options.dtype or default_dtype(pretrained), ds_accel.get_accelerator()
+        dtype = (
+            getattr(torch, DTYPES[options.dtype]) if options.dtype else pretrained.stored_dtype()
+        )
+        accelerator = ds_accel.get_accelerator()
         accelerator.expect_varied_shapes()
         accelerator.fast_fp32()
         accelerator.fast_bf16()
-        given = pretrained, options.format, DTYPES[dtype], options.tokens
+        given = pretrained, options.format, dtype, options.tokens
         result = run.quantize(*given, *texts, progress=_Progress())
         ds_train.export(out, result.model, companions)
     if options.save_text:
         written = "\n\n".join(pretrained.tokenizer.decode(each) for each in result.calibration)
-        options.save_text.write_text(written, "utf-8")
+        try:
+            with options.save_text.open("x", encoding="utf-8") as file:
+                file.write(written)
+        except OSError as error:
+            raise DsAccelError(f"the model is saved, but not its text: {error}") from None
     return {
         **{"out": str(out), "format": options.format, "bytes": (out / WEIGHTS).stat().st_size},
         **{"in_int8": result.in_int8, "tokens": sum(map(len, result.calibration))},
