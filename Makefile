@@ -32,7 +32,7 @@ test: install $(VENV)/.test
 	$(call TWO_WORKERS,$(VENV))
 
 soak: install $(VENV)/.test $(VENV)/llama-source
-	$(PIP) $$(grep llama requirements/bench.txt)
+	$(PIP) $$(grep -e llama -e sentencepiece requirements/bench.txt)
 	$(BIN)/python -m pytest -m soak
 
 # Each torch from PyPI takes about 6 GB.

@@ -55,7 +55,8 @@ def quantize(
     with torch.random.fork_rng([]), hub.using(pretrained.name):
         torch.manual_seed(0)
         progress("loading", 0, 1)
-        rough, length = load_merged(pretrained, dtype, format), min(limit, text.LENGTH)
+        # torch attends with one query three times as fast in float32.
+        rough, length = load_merged(pretrained, torch.float32, format), min(limit, text.LENGTH)
         written = tokens - sum(map(len, given))
         lacking = -(-written // length)
         count, own = lacking + (0 if unseen else _HELD_OUT // text.LENGTH), list[Tensor]()
@@ -68,7 +69,7 @@ def quantize(
         progress("finding sensitive matrices", 0, bool(tokens))
         pieces = (piece for sequence in calibration for piece in sequence.split(text.LENGTH))
         in_int8 = most_sensitive(
-            rough, [*itertools.islice(pieces, _FOR_SENSITIVITY // text.LENGTH)]
+            rough.to(dtype), [*itertools.islice(pieces, _FOR_SENSITIVITY // text.LENGTH)]
         )
         del rough
 

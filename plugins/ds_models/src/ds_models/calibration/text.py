@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from ds_models.family import head_shape
 
 LENGTH = 256  # tokens in a sequence
 _CACHE_BYTES = 2**29
+_MOST_AT_ONCE = 40
 _MARK = "<what the user says>"
 
 
@@ -30,7 +32,8 @@ def own_text(model: Any, tokenizer: Any, count: int, length: int) -> Iterator[Te
     config = model.config.get_text_config()
     _, kv_heads, head_dim = head_shape(config)
     cached = 2 * config.num_hidden_layers * kv_heads * head_dim * model.dtype.itemsize * length
-    batch = max(1, min(64, _CACHE_BYTES // cached))
+    batches = math.ceil(count / max(1, min(_MOST_AT_ONCE, _CACHE_BYTES // cached)))
+    batch = math.ceil(count / batches) if count else 1
     chat = _start_of_chat(tokenizer)[: length // 2]
     has_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
     for first in range(0, count, batch):
