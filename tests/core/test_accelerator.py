@@ -35,6 +35,13 @@ def test_the_host_declares_all_four_facts(host):
     assert host.resolves_data_dependency() and host.handles_memory_backpressure()
 
 
+def test_a_graph_is_captured_on_a_stream_of_the_current_device():
+    accelerator = Accelerator("cards", "cpu")
+    accelerator.module = driver = mock.Mock(spec=["Stream", "graph"])
+    accelerator.capture_graph("work")
+    driver.graph.assert_called_once_with("work", stream=driver.Stream.return_value)
+
+
 def test_devices(host):
     assert (host.device_count(), host.current_device()) == (1, 0)
     assert host.device() == torch.ones(1).device

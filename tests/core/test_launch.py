@@ -224,3 +224,17 @@ def test_shares_are_disjoint_complete_and_within_a_node(node_sizes, siblings, da
     assert len(shares) == ranks and all(shares)
     assert sorted(cpu for share in shares for cpu in share) == everything
     assert ranks < len(nodes) or all(len({cpu // 100 for cpu in share}) == 1 for share in shares)
+
+
+@pytest.mark.parametrize("maker", ["intel", "arm"])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_ranks_get_the_same_mix_of_fast_and_slow_cores(tmp_path, maker, ranks):
+    system = tmp_path / "system/cpu"
+    files = {tmp_path / "cpu_atom/cpus": "8-22,23"} if maker == "intel" else {}
+    for cpu in range(24) if maker == "arm" else ():
+        files[system / f"cpu{cpu}/cpu_capacity"] = "1024" if cpu < 8 else "446"
+    for path, text in files.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(f"{text}\n")
+    for share in share_out(read_nodes(range(24), system), ranks):
+        assert (sum(cpu < 8 for (cpu,) in share), len(share)) == (8 // ranks, 24 // ranks)

@@ -265,3 +265,10 @@ def test_one_rank_has_no_buckets_until_a_hook_needs_them():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_stage_then_export(ranks, tmp_path):
     run_ranks(every_stage, ranks, tmp_path / "out")
+
+
+def test_only_the_loss_is_kept_out_of_captured_graphs():
+    twins()
+    for name in ("losses", "losses_backward", "norm"):
+        tags = getattr(torch.ops.ds_train, name).default.tags
+        assert (torch.Tag.cudagraph_unsafe in tags) == (name != "norm")

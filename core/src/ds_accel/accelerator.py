@@ -278,7 +278,8 @@ class Accelerator:
 
     def capture_graph(self, graph: Any) -> AbstractContextManager[Any]:
         """A context whose work is recorded in `graph`."""
-        context: AbstractContextManager[Any] = self._driver("graph")(graph)
+        # torch's default is one stream for the process, on whichever device captured first.
+        context: AbstractContextManager[Any] = self._driver("graph")(graph, stream=self.Stream())
         return context
 
     def replay_graph(self, graph: Any) -> None:

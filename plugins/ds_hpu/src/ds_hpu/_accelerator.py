@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -88,10 +87,6 @@ class HpuAccelerator(Accelerator):
 
     def create_graph(self) -> Any:
         return hpu.HPUGraph() if self.supports_graphs() else super().create_graph()
-
-    def capture_graph(self, graph: Any) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = hpu.graph(graph, stream=self.Stream())
-        return context
 
     def communication_backend_name(self) -> str:
         import_module("habana_frameworks.torch.distributed.hccl")  # registers the backend

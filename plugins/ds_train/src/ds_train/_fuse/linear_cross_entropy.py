@@ -61,7 +61,9 @@ def _forward(
     return losses, _per_row(labels).index_copy_(0, rows, log_sums)
 
 
-@traceable(lambda hidden, weight, labels, *_: (_per_row(labels), _per_row(labels)))
+@traceable(
+    lambda hidden, weight, labels, *_: (_per_row(labels), _per_row(labels)), reads_values=True
+)
 def _losses(
     hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
 ) -> tuple[Tensor, Tensor]:
@@ -116,7 +118,7 @@ def _backward(
     return hidden.new_zeros(hidden.shape).index_copy_(0, rows, grad_x.to(x.dtype)), grad_weight
 
 
-@traceable(_gradient_shapes)
+@traceable(_gradient_shapes, reads_values=True)
 def _losses_backward(
     grads: Tensor,
     hidden: Tensor,

@@ -10,15 +10,19 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def traceable(shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
+def traceable(
+    shapes: Callable[..., Any], reads_values: bool = False
+) -> Callable[[_Function], _Function]:
     """`shapes` takes the same arguments, and returns empty results.
 
     The function is a torch operator only while compiling, since that costs time at each call.
+    One that reads a tensor's values on the host must be kept out of captured graphs.
     """
 
     def decorate(function: _Function) -> _Function:
         name = f"ds_train::{function.__name__.lstrip('_')}"
-        operator = torch.library.custom_op(name, function, mutates_args=())
+        tags = [torch.Tag.cudagraph_unsafe] * reads_values
+        operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
         operator.register_fake(shapes)
 
         def run(*arguments: Any) -> Any:
