@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from ds_models.calibration.text import sample
 from ds_models.formats.modules import QuantizedLinear, QuantizedModule
+from ds_models.formats.panels import scale_and_zero
+from ds_models.formats.quantizing import decoder_of
 
 _GROWTH = 1.115  # over the size of the same model in llama.cpp's Q4_0
 
@@ -50,16 +53,21 @@ def _spare_bits(model: Any) -> float:
     return _GROWTH * theirs - (4.5 * weights + 4 * in_int8)
 
 
+def _variances(module: QuantizedLinear) -> Tensor:
+    """Of each row's errors, but for a common factor."""
+    matrices = module.matrices("weight")
+    by_row = (scale_and_zero(matrix.scales, 4)[0].square().mean(1) for matrix in matrices)
+    return torch.cat([x.flatten()[: m.outputs] for x, m in zip(by_row, matrices, strict=True)])
+
+
 def _costs(model: Any, modules: list[QuantizedLinear], sequences: Sequence[Tensor]) -> Any:
     """The KL divergence that each module's rounding adds, but for a common factor.
 
-    A row's errors have a variance in proportion to its weights'. They reach its output by the
-    size of the input, and the loss by the gradient for tokens that the model draws itself.
+    A row's errors reach its output by the size of the input, and the loss by the gradient for
+    tokens that the model draws itself.
     """
     costs: Counter[nn.Module] = Counter()
-    variances = {
-        m: torch.cat([x.floats().square().mean(1) for x in m.matrices("weight")]) for m in modules
-    }
+    variances = {module: _variances(module) for module in modules}
 
     def add(module: Any, sizes: Tensor, grad: Tensor) -> None:
         costs[module] += (grad.float().square() @ variances[module] * sizes).sum().item()  # type: ignore[assignment]
@@ -71,6 +79,11 @@ def _costs(model: Any, modules: list[QuantizedLinear], sequences: Sequence[Tenso
     with contextlib.ExitStack() as hooks, torch.enable_grad():
         for module in modules:
             hooks.enter_context(module.register_forward_hook(watch))
+        base, family = decoder_of(model)
+        for layer in getattr(base, family.layers):  # or their activations would outweigh the model
+            forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            vars(layer)["forward"] = forward
+            hooks.callback(vars(layer).pop, "forward")
         for tokens in sequences:
             logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
             cross_entropy(logits, sample(logits.detach()), reduction="sum").backward()
