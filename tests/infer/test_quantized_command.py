@@ -92,10 +92,10 @@ def test_a_pretrained_model_answers_on_two_ranks_and_peaks_near_its_quantized_si
         from ds_accel._cli import main
         def read(field):
             return int(open("/proc/self/status").read().partition(field)[2].split()[1]) * 1024
-        def noting_memory(*arguments, real=loading.load_merged):
+        def noting_memory(*arguments, real=loading.load_merged, **options):
             global start
             start = read("VmRSS")
-            return real(*arguments)
+            return real(*arguments, **options)
         loading.load_merged = noting_memory
         main({question!r})
         print(read("VmHWM") - start)
