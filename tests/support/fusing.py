@@ -70,6 +70,11 @@ def results(model, batch):
     return {"loss": loss.detach(), **grads}
 
 
+def together(found):
+    """The gradients among these results, as one vector."""
+    return torch.cat([found[name].flatten() for name in sorted(found) if name != "loss"])
+
+
 def assert_matches(actual, expected, tolerance=2e-5):
     assert actual.keys() == expected.keys()
     errors = {name: error(actual[name], value) for name, value in expected.items()}

@@ -15,7 +15,7 @@ from ds_accel._cli import main
 from ds_models.ops import int8_matmul
 from ds_train._fuse import functions
 from support.finetuning import CHATS, job, report, write
-from support.fusing import assert_matches, packed, plain, results, steps_of, unpacked
+from support.fusing import assert_matches, packed, plain, results, steps_of, together, unpacked
 from support.language_models import decoder, error, gpt2, words
 from support.pretrained import save_tiny_model
 from support.ranks import run_ranks
@@ -28,10 +28,6 @@ def twins(family="llama", **options):
     model = (gpt2(**dropouts) if family == "gpt2" else decoder(family, **options)).train()
     exact = copy.deepcopy(model).double()
     return ds_train.fuse(model, matmul="int8"), exact
-
-
-def together(found):
-    return torch.cat([found[name].flatten() for name in sorted(found) if name != "loss"])
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from ds_accel._cli import main
 from ds_infer import Engine
 from ds_models.formats import matrices
 from support.finetuning import CHATS, job, refusal, report, write
-from support.fusing import assert_matches, packed, plain, results, steps_of, unpacked
+from support.fusing import assert_matches, packed, plain, results, steps_of, together, unpacked
 from support.language_models import FAMILIES, decoder, error, gpt2, words
 from support.pretrained import byte_tokenizer, save_tiny_model
 from support.quantized import FORMATS, pinned, with_weights_of
@@ -54,10 +54,6 @@ def twins(family="llama", format="int4", fuses_first=True, lora=None, **options)
         ours, peft.get_peft_model_state_dict(exact, save_embedding_layers=False)
     )
     return ours if fuses_first else ds_train.fuse(ours), exact
-
-
-def together(found):
-    return torch.cat([found[name].flatten() for name in sorted(found) if name != "loss"])
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -67,27 +67,7 @@ def load_merged(
         if pretrained.quantization:
             model = _open_quantized(pretrained, dtype, adapter != "ignore")
         else:
-            reader = _Reader(pretrained, dtype, mapped=not quantize)
-            model, merge = reader.model, reader.merger() if adapter != "ignore" else None
-
-            def complete(part: nn.Module) -> None:
-                reader.read(part)
-                keeps = adapter == "keep" and quantize and part in reader.layers
-                kept = quantizing.quantized_in(part, pretrained.family) if keeps else []  # type: ignore[arg-type]
-                if merge:
-                    merge(part, kept)
-                if part in reader.layers:
-                    shard(part)
-                if quantize and part is not model:
-                    quantizing.check_weights(model, part)
-
-            if quantize:
-                quantizing.quantize(
-                    model, rounding(model) if rounding else quantize, device, complete
-                )
-            else:
-                for part in (*reader.layers, model):
-                    complete(part)
+            model = _read_floats(pretrained, dtype, quantize, device, shard, adapter, rounding)
         if pretrained.adapter and adapter != "ignore":  # a further adapter records this as its base
             model.name_or_path = model.config.name_or_path = pretrained.name
         for param in model.parameters():  # on an outside vendor's device, `to` would untie them
@@ -95,6 +75,38 @@ def load_merged(
             if param.device != device:
                 move_in_place(param, device, param.dtype)
     return model.to(device).eval()
+
+
+def _read_floats(
+    pretrained: Pretrained,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    device: torch.device,
+    shard: Callable[[nn.Module], None],
+    adapter: str,
+    rounding: Callable[[Any], quantizing.Rounding] | None,
+) -> Any:
+    """A part at a time, each of which is merged, sharded and quantized before the next."""
+    reader = _Reader(pretrained, dtype, mapped=not quantize)
+    model, merge = reader.model, reader.merger() if adapter != "ignore" else None
+
+    def complete(part: nn.Module) -> None:
+        reader.read(part)
+        keeps = adapter == "keep" and quantize and part in reader.layers
+        kept = quantizing.quantized_in(part, pretrained.family) if keeps else []  # type: ignore[arg-type]
+        if merge:
+            merge(part, kept)
+        if part in reader.layers:
+            shard(part)
+        if quantize and part is not model:
+            quantizing.check_weights(model, part)
+
+    if quantize:
+        quantizing.quantize(model, rounding(model) if rounding else quantize, device, complete)
+    else:
+        for part in (*reader.layers, model):
+            complete(part)
+    return model
 
 
 def _open_quantized(pretrained: Pretrained, dtype: torch.dtype | None, adapts: bool) -> Any:

@@ -83,18 +83,15 @@ def _described_by(name: str, extra: Any, needs_model: bool) -> tuple[Any, Any]:
 
 def _merge(options: argparse.Namespace) -> tuple[Layout, str | None]:
     import ds_train
-    from ds_accel.weights import WEIGHTS
     from ds_models.loading import load_merged
     from ds_models.pretrained import Pretrained
     from ds_train._cli.companions import Companions
     from ds_train._cli.task import DTYPES
-    from ds_train._export.folder import check_destination, exported_weights
+    from ds_train._export.folder import check_new_model, exported_weights
     from ds_train._export.layout import describe
 
     source, out = options.checkpoint, options.out
-    check_destination(out, WEIGHTS)
-    if exported_weights(out) and not options.overwrite:
-        raise DsAccelError(f"{out} holds a finished model; give --overwrite to replace it")
+    check_new_model(out, options.overwrite)
     with tempfile.TemporaryDirectory() as scratch:
         is_stored = any(Path(source, inner, MANIFEST).exists() for inner in ("", "checkpoint"))
         if is_stored and not exported_weights(Path(source)):

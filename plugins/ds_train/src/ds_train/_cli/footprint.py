@@ -24,7 +24,6 @@ from ds_train._process_group import on_every_rank, on_rank_0, position
 # Bytes of optimizer state for each parameter in fp32, and what bf16 adds
 _STATE = {"adamw": (8, 4), "lean-adamw": (2.125, 1)}
 _COMPRESSED_STATE = (24, 4)
-_BITS = {"int8": 8, "int4": 4}
 _LORA_SHARE = 0.01  # of the parameters, about, at rank 16
 _MARGIN = 0.85  # of the memory, for micro-batches that could be smaller
 _RESERVE = 200 * 2**20  # for the slices of the fused loss, and the kernels' scratch memory
@@ -88,6 +87,7 @@ class Footprint:
         base = _pretrained.base_of(model)
         config, head = base.config.get_text_config(), base.get_output_embeddings()
         from ds_models import families  # `train` works without that package
+        from ds_models.formats import FORMATS
         from ds_train._cli.trainable import shapes_in
 
         self._total = weights_in(model)
@@ -106,7 +106,7 @@ class Footprint:
                 else:
                     continue
                 self._in_layers += math.prod(shape)
-        self._may_quantize = bool(families.of_config(base.config))
+        self._formats = FORMATS if families.of_config(base.config) else {}  # that it can take
         # Recurrent layers in plain torch keep their states too.
         self._is_recurrent = any(isinstance(module, nn.Conv1d) for module in text_modules)
         dropout = getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0)
@@ -142,7 +142,7 @@ class Footprint:
         """In bytes, on average. A scale adds half a bit."""
         if not setup.quantize:
             return _element_size(setup.dtype)
-        saved = (8 - _BITS[setup.quantize]) * self._in_layers / self._total
+        saved = (8 - self._formats[setup.quantize].bits) * self._in_layers / self._total
         return (8.5 - saved) / 8 + _element_size(setup.dtype) * setup.trained / self._total
 
     def plan(self, setup: Setup, most: int, available: int) -> tuple[Setup, int]:
@@ -190,7 +190,7 @@ class Footprint:
         lora = {"trained": _LORA_SHARE * self._total} if is_whole else {}
         if is_whole:
             yield "--lora 16", lora
-        for format in _BITS if self._may_quantize else ():
+        for format in self._formats:
             yield "--lora 16 " * is_whole + f"--quantize {format}", {**lora, "quantize": format}
         for power in range(setup.longest.bit_length() - 1, 6, -1):
             yield f"--max-length {2**power}", {"longest": 2**power}

@@ -71,7 +71,7 @@ def _quantize(options: argparse.Namespace) -> dict[str, Any]:
     from ds_train._cli.companions import Companions
     from ds_train._cli.dataset import load_dataset
     from ds_train._cli.loop import as_a_rank
-    from ds_train._export.folder import check_destination, exported_weights
+    from ds_train._export.folder import check_new_model
 
     pretrained, out = Pretrained(options.model, options.base), options.out
     pretrained.require_floats("quantized again")
@@ -79,9 +79,7 @@ def _quantize(options: argparse.Namespace) -> dict[str, Any]:
     for name in (pretrained.name, pretrained.base):
         if os.path.isdir(name) and out.exists() and out.samefile(name):
             raise DsAccelError(f"--out is {name}, whose model the result would overwrite")
-    check_destination(out, WEIGHTS)
-    if exported_weights(out) and not options.overwrite:
-        raise DsAccelError(f"{out} holds a finished model; give --overwrite to replace it")
+    check_new_model(out, options.overwrite)
     _require_writable(out)
     companions = Companions(pretrained)
     texts: tuple[Iterable[Any], Iterable[Any]] = (), ()

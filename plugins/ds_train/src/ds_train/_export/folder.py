@@ -43,6 +43,13 @@ def check_destination(folder: Path, weights_file: str) -> None:
             )
 
 
+def check_new_model(folder: Path, overwrite: bool) -> None:
+    """For a command that is to write a whole model there."""
+    check_destination(folder, WEIGHTS)
+    if exported_weights(folder) and not overwrite:
+        raise DsAccelError(f"{folder} holds a finished model; give --overwrite to replace it")
+
+
 def exported_weights(folder: Path) -> str | None:
     """The name of the weights that an export has left in the folder."""
     paths = (folder / WEIGHTS, folder / ADAPTER_WEIGHTS)
