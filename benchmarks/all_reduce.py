@@ -18,12 +18,10 @@ def measure(options: argparse.Namespace, ranks: Ranks) -> None:
     from ds_accel.distributed import inference_all_reduce
 
     world, ours, crowded = ranks
-    rank, size = world.rank, world.size
     if not crowded:  # the two peers only spin, so with too few cores they barely move
         import deepspeed
 
         deepspeed.init_distributed("gloo")
-    results = {}
     for nbytes in SIZES:
 
         def data(dtype: Any = torch.float32, nbytes: int = nbytes) -> Any:
@@ -42,8 +40,8 @@ def measure(options: argparse.Namespace, ranks: Ranks) -> None:
             contenders["MPICH"] = partial(world.Allreduce, MPI.IN_PLACE, data().numpy())
         calls = max(2, min(5 if crowded else 100, 16 * KIB**2 // nbytes))
         line_up = partial(dist.barrier, ours) if crowded else world.Barrier
-        times = results[nbytes] = race(contenders, options.rounds, calls, line_up)
-        if rank == 0:
+        times = race(contenders, options.rounds, calls, line_up)
+        if world.rank == 0:
             peers = {k: times[k] for k in ("ds-accel", "gloo", "DeepSpeed", "MPICH") if k in times}
             halves = max(times["bf16"], times["fp16"]) / times["ds-accel"]
             cells = "  ".join(f"{name} {seconds * 1e6:.1f}" for name, seconds in times.items())
@@ -52,27 +50,7 @@ def measure(options: argparse.Namespace, ranks: Ranks) -> None:
                 f"  16-bit/fp32 {halves:.2f}",
                 flush=True,
             )
-    if rank == 0 and options.plot:
-        plot(results, options.plot, size)
-
-
-def plot(results: dict[int, dict[str, float]], path: str, ranks: int) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for name in ("gloo", "DeepSpeed", "MPICH", "ds-accel"):
-        if name in results[SIZES[0]]:
-            axes.loglog(SIZES, [results[size][name] * 1e6 for size in SIZES], "o-", label=name)
-    axes.set_xticks(SIZES, map(label, SIZES))
-    axes.tick_params(axis="x", which="minor", bottom=False)
-    axes.set(title=f"fp32 all-reduce, {ranks} ranks", ylabel="microseconds (lower is better)")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", metavar="FILE")
-    main(parser, measure)
+    main(argparse.ArgumentParser(description=__doc__), measure)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
 import os
 import statistics
 import sys
@@ -143,7 +142,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--avx2", action="store_true", help="hold everyone to AVX2")
     parser.add_argument("--no-transformers", action="store_true", help="in AVX2 it takes hours")
-    parser.add_argument("--save", type=Path, metavar="JSON", help="for decoders_chart.py")
     options = parser.parse_args()
     hold_to_avx2(options.avx2)
     return options
@@ -222,8 +220,6 @@ def main() -> None:
             + f"  ours is {own_prefill / prefill:.2f}x and {own_decode / decode:.2f}x"
             * (name != "ds-accel")
         )
-    if options.save:
-        options.save.write_text(json.dumps([[*key, *speeds] for key, speeds in medians.items()]))
 
 
 if __name__ == "__main__":

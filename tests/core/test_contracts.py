@@ -14,7 +14,7 @@ from ds_accel._cli import main
 from ds_accel._discovery import registry
 from ds_accel.contracts import InPlace, Input, Output, Scalar, op_named
 from support.plugins import built_in_ops
-from support.processes import ROOT, run_python
+from support.processes import run_python
 
 DECLARATIONS = """
     import functools
@@ -330,10 +330,18 @@ def test_a_kernel_whose_op_is_absent_or_faulty_is_not_run(site, capsys):
     assert "the op 'scale' of test-owner failed to load" in capsys.readouterr().out
 
 
-def test_the_manual_has_the_signatures_that_the_declarations_give(capsys):
+def test_every_built_in_op_is_described(capsys):
     assert main(["ops", "--describe"]) == 0
-    manual = (ROOT / "docs/kernels.md").read_text()
-    assert manual[manual.index("## adam") :] == capsys.readouterr().out
+    sections = ("\n" + capsys.readouterr().out).split("\n## ")[1:]
+    described = dict(section.split("\n", 1) for section in sections)
+    assert described.keys() == built_in_ops().keys()
+    for label, op in built_in_ops().items():
+        text = described[label]
+        assert op.reference.__doc__.splitlines()[0] in text
+        assert all(f"| `{name}` |" in text for name in op.operands)
+        signature = f"`kernel({', '.join(op.operands)})`" if op.operands else "### `update("
+        assert signature in text and "`request.dtypes` holds" in text
+    assert "| `out` | filled | `[(count + 7) // 8]` | uint8 |" in described["packbits"]
 
 
 def test_the_framework_loads_no_op():

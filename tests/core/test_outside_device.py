@@ -17,10 +17,9 @@ import ds_train
 from ds_accel import FallbackWarning, conformance, distributed
 from ds_accel.optim import FusedAdam
 from ds_train._zero.sharded import communication
-from support import acme, fusing
+from support import acme, fusing, manual
 from support.language_models import check_stepwise, decoder, words
 from support.models import gathered
-from support.processes import ROOT
 from support.ranks import assert_passed, run_ranks
 
 
@@ -115,10 +114,9 @@ def inference():
 
 def the_manuals_examples():
     with mock.patch.object(distributed, "init_process_group"):
-        for page in ("collectives.md", "compression.md"):
-            names = {}
-            for block in (ROOT / "docs" / page).read_text().split("```python\n")[1:]:
-                exec(block.split("```")[0].replace("100", "2").replace("200", "4"), names)
+        for page in ("docs/collectives.md", "docs/optimizers.md"):
+            for block in manual.blocks(page, "python"):
+                exec(block.text, {})
 
 
 def one_bit_messages_are_whole_words():

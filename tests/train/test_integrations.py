@@ -1,7 +1,6 @@
 """The examples of docs/integrations.md, and its stated limits. As a script, it is a rank."""
 
 import os
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -15,11 +14,11 @@ import ds_accel
 import ds_train
 from ds_accel import DsAccelError
 from ds_accel.optim import FusedAdamW
+from support.manual import MODEL, blocks, example
 from support.pretrained import save_tiny_model
 from support.processes import ROOT, missing, run
 from support.ranks import run_program
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -28,9 +27,8 @@ ENVIRONMENT = {
 
 
 def read_examples():
-    sections = (ROOT / "docs/integrations.md").read_text().split("\n## ")[1:]
-    blocks = {s.split()[0]: re.findall(r"```python\n(.*?)```", s, re.DOTALL) for s in sections}
-    return {title: source for title, (source,) in blocks.items()}
+    page = "docs/integrations.md"
+    return {block.heading: example(page, block.heading) for block in blocks(page, "python")}
 
 
 def whole(tensor):
