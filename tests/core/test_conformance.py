@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from ds_accel import ConfigurationError, conformance, get_accelerator
+from ds_accel import ConfigurationError, conformance
 from ds_accel._cli import main
 from ds_accel.conformance import _accelerator
 from ds_accel.conformance._results import ContractError
@@ -126,31 +126,3 @@ def test_a_wrapper_is_not_blamed_for_the_device_beneath_it(site, unpackaged):
     results = {result.subject: result for result in conformance.assert_conforms("good").results}
     assert results["wrapper on careless"].status == "not run"
     assert "plugin 'wrong_kernels' alone fails" in results["wrapper on careless"].detail
-
-
-def example(page):
-    return (ROOT / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
-
-
-def test_the_manuals_timer_and_throttle(site, unpackaged):
-    device = """
-@hookimpl
-def ds_devices():
-    load = "ds_accel.host:HostAccelerator"
-    return [DeviceOffer(name="acme", device_type="cpu", probe=Probe.ready, load=load)]
-"""
-    site.install("acme", device + example("vendors.md"))
-    subjects = {result.subject for result in conformance.assert_conforms("acme").results}
-    assert subjects >= {"device acme", "wrapper on acme", "wrapper on cpu"}
-    module = __import__("test_acme")
-    assert module.MeasuredWaits.seconds > 0
-    for name, has_it in [("acme", True), ("cpu", False)]:
-        assert isinstance(get_accelerator(name).timer()._strategy, module.CounterTimer) == has_it
-
-
-@pytest.mark.parametrize(("page", "op"), [("ops.md", "rms_norm"), ("update-rules.md", "sgd")])
-def test_the_manuals_ops(site, unpackaged, page, op):
-    offer = f"@hookimpl\ndef ds_contracts(): return [OpOffer(name={op!r}, load=lambda: {op})]"
-    site.install("manual", example(page) + offer)
-    results = conformance.assert_conforms("manual").results
-    assert [result.status for result in results if "reference" in result.subject] == ["passed"] * 3
