@@ -30,9 +30,10 @@ def narrowed(parent, ids):
     return env["CARDS"]
 
 
-def test_the_host_declares_all_four_facts(host):
+def test_the_host_declares_all_five_facts(host):
     assert host.is_synchronized_device() and host.use_host_timers()
     assert host.resolves_data_dependency() and host.handles_memory_backpressure()
+    assert not host.compiles_each_shape() and (host.bucket(5), host.bucket(5, 64)) == (5, 64)
 
 
 def test_a_graph_is_captured_on_a_stream_of_the_current_device():

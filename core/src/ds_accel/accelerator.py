@@ -48,7 +48,7 @@ class Accelerator:
         # Some drivers take no device argument at all, so None is never passed on.
         return self._driver(name)(*args) if index is None else self._driver(name)(*args, index)
 
-    # Behaviour facts. Vendors declare them; callers use timer(), throttle() and wait_for().
+    # Behaviour facts. Vendors declare them. Callers use timer, throttle, wait_for and bucket.
 
     def is_synchronized_device(self) -> bool:
         """Whether work has finished when the call that started it returns."""
@@ -66,6 +66,10 @@ class Accelerator:
         """Whether the runtime keeps the host from queueing too far ahead."""
         return self.is_synchronized_device()
 
+    def compiles_each_shape(self) -> bool:
+        """Whether work on tensors of a new shape must first be compiled."""
+        return False
+
     def supports_async_host_copies(self) -> bool:
         """Whether an event covers a non-blocking copy to or from any slice of pinned memory."""
         return True
@@ -82,6 +86,17 @@ class Accelerator:
 
     def throttle(self, limit: int) -> Throttle:
         return Throttle(self._throttle_strategy, limit)
+
+    def bucket(self, size: int, default: int | None = None) -> int:
+        """What to pad `size` to, so that a device which compiles each shape sees few of them.
+
+        There it is the next of 1, 2, 3, 4, 6, 8, 12 and so on, which adds less than half.
+        On other devices it is `size`, or `default` if that is given.
+        """
+        if not self.compiles_each_shape():
+            return size if default is None else default
+        step = 1 << max(0, (size - 1).bit_length() - 2)
+        return -(-size // step) * step
 
     def wait_for(self, stream: Any, *tensors: torch.Tensor) -> None:
         """Order the current stream after `stream`, which made `tensors`. The host does not block.

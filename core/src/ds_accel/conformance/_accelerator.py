@@ -118,6 +118,19 @@ def _throttle(accelerator: Accelerator, device: torch.device) -> None:
     require(all(event.query() for event in events), "work is unfinished after synchronize")
 
 
+def _buckets(accelerator: Accelerator, device: torch.device) -> None:
+    sizes = list(range(4097))
+    buckets = list(map(accelerator.bucket, sizes))
+    if not accelerator.compiles_each_shape():
+        require(buckets == sizes, "sizes are padded, though new shapes cost nothing")
+        return
+    require(buckets == sorted(buckets), "a larger size has a smaller bucket")
+    for size, bucket in enumerate(buckets):
+        require(size <= bucket <= 2 * size, f"a size of {size} has a bucket of {bucket}")
+        require(accelerator.bucket(bucket) == bucket, f"the bucket {bucket} is padded again")
+    require(len(set(buckets)) <= 64, f"sizes up to 4096 have {len(set(buckets))} buckets")
+
+
 def _random_numbers(accelerator: Accelerator, device: torch.device) -> None:
     def draw() -> list[float]:
         return torch.rand(8, device=device).tolist()
@@ -141,5 +154,6 @@ CASES = {
     "host copies": _host_copies,
     "timers": _timers,
     "throttle": _throttle,
+    "buckets": _buckets,
     "random numbers": _random_numbers,
 }
