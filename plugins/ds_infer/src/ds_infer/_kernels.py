@@ -19,9 +19,8 @@ Call = Callable[[], object]
 
 _CHAINED_ROWS = 128  # a chain cannot be interrupted, and gains nothing on long calls
 _EAGER_RUNS = 2  # before a capture: they compile the kernels, and show that the binding lasts
-_READ_ON_THE_HOST = (  # by their references
-    *("rotate_and_store", "paged_attention", "gated_experts", "causal_conv", "gated_delta_rule"),
-)
+# By their references
+_READ_ON_THE_HOST = ("paged_attention", "gated_experts", "causal_conv", "gated_delta_rule")
 
 
 class Kernels:

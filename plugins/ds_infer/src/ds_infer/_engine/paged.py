@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import ds_accel
 from ds_infer._decoder import Decoder, Mixture
 from ds_infer._engine import head
 from ds_infer._engine.blocks import BLOCK_SIZE, blocks_for
@@ -31,6 +32,7 @@ from ds_models.family import tables_of, without_placeholders
 from ds_models.formats.modules import QuantizedEmbedding
 
 _KEPT_SHAPES = 2 * MAX_RUNNING
+_FEWEST_SEQUENCES, _FEWEST_BLOCKS = 8, 4  # in a bucket; smaller ones would save next to nothing
 
 
 def cache_bytes(decoder: Decoder) -> tuple[int, int]:
@@ -41,6 +43,12 @@ def cache_bytes(decoder: Decoder) -> tuple[int, int]:
 
 
 class PagedRunner:
+    """Where the device compiles each shape, a step is padded to its buckets.
+
+    The padding is one more sequence, which has no slots, no keys and no state. So it stores
+    nothing, and its rows, which no other row reads, come out as NaN.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -66,9 +74,13 @@ class PagedRunner:
         has_experts = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
         # More tokens of a mixture would read more of its experts.
         self.guessed_rows = 0 if has_experts else STEP_ROWS
-        rows = max(step_tokens, STEP_ROWS) + MAX_RUNNING
+        self._bucket = bucket = ds_accel.get_accelerator().bucket
+        rows = bucket(max(step_tokens, STEP_ROWS) + MAX_RUNNING)
+        sequences = bucket(MAX_RUNNING + 1, MAX_RUNNING)
+        self._width = blocks_for(longest)
         self._buffers = Buffers(decoder.device, rows)
-        self._logits = Buffers(decoder.device, MAX_RUNNING + STEP_ROWS)
+        self._logits = Buffers(decoder.device, bucket(MAX_RUNNING + STEP_ROWS))
+        self._tables = Buffers(decoder.device, sequences)
 
         empty = partial(torch.empty, device=decoder.device)
         self._pages = {
@@ -82,9 +94,9 @@ class PagedRunner:
         self._has_tail = decoder.tail < len(decoder.blocks)
         # Everything that describes a step lies in one tensor, to reach a device in one copy.
         sizes = {"ids": 2 * rows, "positions": rows, "slots": rows, "outputs": rows}
-        sizes |= {"starts": MAX_RUNNING + 1, "lengths": MAX_RUNNING}
-        sizes |= {"output_starts": MAX_RUNNING + 1, "sources": MAX_RUNNING, "targets": rows}
-        sizes |= {"table": MAX_RUNNING * blocks_for(longest)}
+        sizes |= {"starts": sequences + 1, "lengths": sequences}
+        sizes |= {"output_starts": sequences + 1, "sources": sequences, "targets": rows}
+        sizes |= {"table": sequences * self._width}
         self._staged = torch.zeros(sum(sizes.values()), dtype=torch.int32, device="cpu")
         self._sent = self._staged.to(decoder.device)
         self._inputs = dict(zip(sizes, self._sent.split(list(sizes.values())), strict=True))
@@ -92,7 +104,7 @@ class PagedRunner:
         self._host = dict(zip(sizes, parts, strict=True))
         self._inputs["ids"] = self._inputs["ids"].view(torch.int64)
         self._host["ids"] = self._host["ids"].view(np.int64)
-        self._table = self._host["table"].reshape(MAX_RUNNING, -1)
+        self._table = self._host["table"].reshape(sequences, -1)
         self._body = functools.lru_cache(_KEPT_SHAPES)(self._bind_body)
         self._head = functools.cache(self._bind_head)
 
@@ -102,12 +114,14 @@ class PagedRunner:
         )
 
     def run(self, chunks: list[Chunk]) -> Row:
-        """A row for each of the chunks' outputs. The next step writes over them."""
-        rows, outputs, end = self._describe(chunks)
+        """A row for each of the chunks' outputs, then any padding. The next step reuses them."""
+        rows, outputs, sequences, end, has_other_rows = self._describe(chunks)
         kept = outputs if self._has_tail else rows  # which go through the last blocks
+        # Other devices skip a table's unused part, so there the widest serves every step.
+        width = min(self._bucket(max(blocks_for(end), _FEWEST_BLOCKS), self._width), self._width)
         if self._sent is not self._staged:
             self._sent.copy_(self._staged)
-        step, positions, program = self._body(rows, kept)
+        step, positions, program = self._body(rows, kept, sequences, width)
         with without_autocast(self._decoder.device):
             if self._family.query_scale:
                 scales = self._family.query_scale(self._base.config, positions)
@@ -116,11 +130,12 @@ class PagedRunner:
             program()
             if not outputs:
                 return np.empty((0, 0), np.float32)
-            logits, program = self._head(outputs, outputs < kept)
+            logits, program = self._head(outputs, has_other_rows and kept == rows)
             program()
         return logits.cpu().numpy() if isinstance(logits, Tensor) else logits
 
-    def _describe(self, chunks: list[Chunk]) -> tuple[int, int, int]:
+    def _describe(self, chunks: list[Chunk]) -> tuple[int, int, int, int, bool]:
+        """The step's rows, outputs, sequences and longest length, and if any token is no output."""
         ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -135,31 +150,46 @@ class PagedRunner:
             starts.append(len(ids))
             lengths.append(own.stop)
             self._table[row, : len(blocks)] = blocks
-        spare = min(len(ids), MAX_RUNNING) - len(chunks)  # a step's shape is its count of rows
-        starts, lengths = starts + starts[-1:] * spare, lengths + [0] * spare
+        bucket, has_other_rows = self._bucket, len(outputs) < len(ids)
+        rows = bucket(len(ids))
+        if padding := rows - len(ids):
+            ids += [0] * padding
+            positions += [0] * padding
+            slots += [-1] * padding
+        outputs += [0] * (bucket(len(outputs)) - len(outputs))
+        # On other devices, a step's shape is its count of rows.
+        sequences = min(rows, bucket(max(len(chunks) + 1, _FEWEST_SEQUENCES), MAX_RUNNING))
+        spare = sequences - len(chunks)  # the first of which takes the padding
+        starts, lengths = starts + [rows] * spare, lengths + [0] * spare
         described = ids, positions, slots, outputs, starts, lengths
         for part, values in zip(self._host.values(), described, strict=False):
             part[: len(values)] = values
         if self._has_tail:
-            ends = itertools.accumulate([0, *(chunk.outputs for chunk in chunks), *[0] * spare])
-            self._host["output_starts"][: len(starts)] = list(ends)
+            ends = itertools.accumulate(chunk.outputs for chunk in chunks)
+            self._host["output_starts"][: len(starts)] = [0, *ends, *[len(outputs)] * spare]
         if self._states:
             self._describe_states(chunks, starts)
-        return len(ids), len(outputs), max(lengths)
+        return rows, len(outputs), sequences, max(lengths), has_other_rows
 
     def _describe_states(self, chunks: list[Chunk], starts: list[int]) -> None:
         sources, targets = self._host["sources"], self._host["targets"]
-        targets[: starts[-1]] = -1
+        targets[: starts[-1]] = sources[len(chunks) :] = -1
         for row, (sequence, _, _) in enumerate(chunks):
             sources[row] = sequence.state
             for length, slot in sequence.saves.items():
                 targets[starts[row] + length - sequence.computed - 1] = slot
 
-    def _bind_body(self, rows: int, kept: int) -> tuple[Step, Tensor, Program]:
-        given, sequences = self._inputs, min(rows, MAX_RUNNING)
+    def _bind_body(
+        self, rows: int, kept: int, sequences: int, width: int
+    ) -> tuple[Step, Tensor, Program]:
+        given, narrowing = self._inputs, list[Call]()
+        table = given["table"].view(-1, self._width)[:sequences, :width]
+        if width < self._width:  # a kernel takes it without gaps
+            strided, table = table, self._tables.get("table", torch.int32, sequences, width)
+            narrowing.append(partial(table.copy_, strided))
         layout = Layout(
             given["slots"][:rows],
-            given["table"].view(MAX_RUNNING, -1)[:sequences],
+            table,
             given["starts"][: sequences + 1],
             given["lengths"][:sequences],
         )
@@ -173,7 +203,7 @@ class PagedRunner:
         }
         tail = Kept(given["outputs"][:kept], given["output_starts"][: sequences + 1])
         body = step.calls(caches, tail if kept < rows else None)
-        calls = itertools.chain(self._embedding(step, ids, positions), body)
+        calls = itertools.chain(narrowing, self._embedding(step, ids, positions), body)
         program = Program(calls, rows, self.kernels, self._captures and rows <= MAX_RUNNING)
         return step, positions, program
 

@@ -50,8 +50,14 @@ def _rotate_and_store(
     read.
     """
     blocks, _, block_size, head_dim = keys.shape
+    if not len(slots):
+        return
     exists = (slots >= 0) & (slots < blocks * block_size)
-    stored = slots[exists].long()
+    # So that no shape depends on the slots, a token without one repeats the write of a token with
+    # one. If there is none, they all write back what the first slot holds.
+    writers = torch.arange(len(slots), device=slots.device).where(exists, exists.int().argmax())
+    stored = slots.where(exists, 0)[writers].long()
+    at = stored // block_size, slice(None), stored % block_size
     sources = (query, query_bias, query_weight), (key, key_bias, key_weight)
     for part, (source, bias, weight) in enumerate([*sources, (value, value_bias, value_weight)]):
         if source is None:
@@ -66,7 +72,7 @@ def _rotate_and_store(
             x = torch.cat([rotated, rest], 2)
         if part:
             cache = (keys, values)[part - 1]
-            cache[stored // block_size, :, stored % block_size] = x[exists].to(cache.dtype)
+            cache[at] = x[writers].to(cache.dtype).where(exists.any(), cache[at])
         else:
             out.copy_(x.masked_fill(~exists[:, None, None], math.nan))
 

@@ -177,7 +177,8 @@ class LanguageModelTask(Task):
     def _plan(self) -> tuple[Setup, int]:
         options, (_, ranks) = self.options, position()
         longest = max(self._data.examples.summary.longest, self._data.held_out.summary.longest)
-        is_host = ds_accel.get_accelerator().device_type == "cpu"
+        accelerator = ds_accel.get_accelerator()
+        longest, is_host = accelerator.bucket(longest), accelerator.device_type == "cpu"
         setup = Setup(
             dtype=options.dtype,
             optimizer=options.optimizer,

@@ -28,7 +28,7 @@ from ds_train._data.packing import (
 )
 from ds_train._fuse.embedding import tied, tying
 from ds_train._fuse.install import fuse_if_possible
-from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy, losses_and_hits
+from ds_train._fuse.linear_cross_entropy import LinearCrossEntropy, kept_rows, losses_and_hits
 from ds_train._fuse.stock import has_kernels
 from ds_train._process_group import on_every_rank, position
 
@@ -94,7 +94,9 @@ class Scorer:
         """It takes the model before `prepare`, and `probe` takes it afterwards."""
         base, self._device = _pretrained.base_of(model), ds_accel.get_accelerator().device()
         self._picks_logits = "logits_to_keep" in inspect.signature(base.forward).parameters
-        self._words = base.config.get_text_config().vocab_size
+        config = base.config.get_text_config()
+        self._words = config.vocab_size
+        self._context = getattr(config, "max_position_embeddings", None)
         self.kernels = fuse_if_possible(model, self._device, base.dtype) if fuses else None
         self.packs = False
         self._head, head = None, base.get_output_embeddings()
@@ -148,7 +150,8 @@ class Scorer:
 
     def share(self, sequences: list[TokenSequence], tokens: int, least: int = 1) -> Share:
         """This rank's, in at least `least` micro-batches of up to `tokens`."""
-        mine = micro_batches(sequences, *position(), tokens, least, self.packs)
+        padding = ds_accel.get_accelerator().bucket, self._context
+        mine = micro_batches(sequences, *position(), tokens, least, self.packs, *padding)
         targets = sum(int((sequence[:, 1] != IGNORED).sum()) for sequence in sequences)
         return Share(mine, targets, sum(map(len, sequences)))
 
@@ -161,9 +164,9 @@ class Scorer:
         if self._head:
             losses, hits = self._logits(model, batch).flatten(0, 1).unbind(1)
             return losses, hits.round()
-        columns = (batch.targets != IGNORED).any(0)
+        columns = (batch.targets != IGNORED).any(0).cpu()
         columns[-1] = True  # so that there is always one
-        kept = columns.nonzero().flatten()
+        kept = kept_rows(columns).to(batch.targets.device)
         if self._picks_logits:  # the head is a large part of a small model
             logits = self._logits(model, batch, logits_to_keep=kept)
         else:

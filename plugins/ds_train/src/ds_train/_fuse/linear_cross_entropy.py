@@ -29,9 +29,26 @@ def _slices(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
         yield first, weight[first : first + size].to(hidden.dtype)
 
 
+def kept_rows(counts: Tensor) -> Tensor:
+    """The places where a mask on the host is true, and as many others as fill their bucket."""
+    count = int(counts.sum())
+    # Each length would otherwise come with every smaller bucket.
+    size = ds_accel.get_accelerator().bucket(max(count, len(counts) // 4), count)
+    if size > count:
+        counts = counts | ((~counts).cumsum(0) <= size - count)
+    return counts.nonzero().flatten()
+
+
 def _counted(hidden: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
-    rows = (labels != ignored).nonzero().flatten()
-    return rows, hidden if len(rows) == len(hidden) else hidden[rows], labels[rows]
+    """Rows that only fill the bucket are zeros, since what is ignored need not be finite."""
+    counts = (labels != ignored).cpu()
+    kept = kept_rows(counts)
+    rows = kept.to(labels.device)
+    x, targets = hidden if len(rows) == len(hidden) else hidden[rows], labels[rows]
+    if not counts[kept].all():
+        is_real = targets != ignored
+        x, targets = x.where(is_real[:, None], 0), targets.where(is_real, 0)
+    return rows, x, targets
 
 
 def _per_row(labels: Tensor) -> Tensor:
@@ -45,20 +62,24 @@ def _forward(
     ignored: int,
     softcap: float,
     watch: Callable[[int, Tensor], object] = lambda first, logits: None,
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and log-sum-exp, which are 0 where it is ignored. `watch` sees each slice."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, which is 0 where it is ignored, and log-sum-exp; and the rows that it kept.
+
+    `watch` sees each slice of those rows' logits.
+    """
     rows, x, targets = _counted(hidden, labels, ignored)
-    if len(wrong := targets[(targets < 0) | (targets >= len(weight))]):
+    if (is_wrong := (targets < 0) | (targets >= len(weight))).any():
+        wrong = int(targets[is_wrong][0])
         raise IndexError(
-            f"the label {int(wrong[0])} is neither one of the {len(weight)} classes nor {ignored}"
+            f"the label {wrong} is neither one of the {len(weight)} classes nor {ignored}"
         )
     log_sums, chosen = _per_row(targets).fill_(-math.inf), _per_row(targets)
     with torch.autocast(x.device.type, enabled=False):
         for first, part in _slices(x, weight):
             watch(first, logits := x @ part.T)
             CROSS_ENTROPY_FORWARD(logits, targets, first, softcap, log_sums, chosen)
-    losses = _per_row(labels).index_copy_(0, rows, log_sums - chosen)
-    return losses, _per_row(labels).index_copy_(0, rows, log_sums)
+    losses = _per_row(labels).index_copy_(0, rows, log_sums - chosen).where(labels != ignored, 0)
+    return losses, _per_row(labels).index_copy_(0, rows, log_sums), rows
 
 
 @traceable(
@@ -67,7 +88,7 @@ def _forward(
 def _losses(
     hidden: Tensor, weight: Tensor, labels: Tensor, ignored: int, softcap: float
 ) -> tuple[Tensor, Tensor]:
-    return _forward(hidden, weight, labels, ignored, softcap)
+    return _forward(hidden, weight, labels, ignored, softcap)[:2]
 
 
 def losses_and_hits(
@@ -81,12 +102,10 @@ def losses_and_hits(
         tops.append(top)
         classes.append(column + first)
 
-    losses, _ = _forward(hidden, weight, labels, ignored, softcap, watch)
+    losses, _, rows = _forward(hidden, weight, labels, ignored, softcap, watch)
     predicted = torch.stack(classes, 1).gather(1, torch.stack(tops, 1).argmax(1, keepdim=True))
-    counts = labels != ignored
-    return losses, _per_row(labels).masked_scatter_(
-        counts, (predicted[:, 0] == labels[counts]).float()
-    )
+    hits = _per_row(labels).index_copy_(0, rows, (predicted[:, 0] == labels[rows]).float())
+    return losses, hits.where(labels != ignored, 0)
 
 
 def _gradient_shapes(grads: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -105,7 +124,7 @@ def _backward(
     is_trained: bool,
 ) -> tuple[Tensor, Tensor]:
     rows, x, targets = _counted(hidden, labels, ignored)
-    log_sums, grads = log_sums[rows], grads[rows]
+    log_sums, grads = log_sums[rows], grads.where(labels != ignored, 0)[rows]
     grad_x = x.new_zeros(x.shape, dtype=torch.float32)
     grad_weight = weight.new_empty(weight.shape if is_trained else 0)
     with torch.autocast(x.device.type, enabled=False):
@@ -148,7 +167,7 @@ class LinearCrossEntropy(Function):
                 if len(logits) <= weight.shape[1]:
                     ctx.kept[first] = logits
 
-            losses, log_sums = _forward(hidden, weight, labels, ignored, softcap, keep)
+            losses, log_sums, _ = _forward(hidden, weight, labels, ignored, softcap, keep)
         ctx.save_for_backward(hidden, weight, labels, log_sums)
         ctx.ignored, ctx.softcap = ignored, softcap
         return losses
