@@ -25,12 +25,17 @@ def with_bridge(rank, name):
 
 
 def conforms(lazy):
-    with pytest.warns(FallbackWarning, match="AMSGrad"):
+    with pytest.warns(FallbackWarning) as warned:
         results = conformance.check("hpu", simulate=True).results
+    assert {"AMSGrad" in str(w.message) or "tanh GELU" in str(w.message) for w in warned} == {True}
+    assert {result.subject for result in results if result.status == "declined"} == {
+        f"attention_{way} hpu-fused float16" for way in ("forward", "backward")
+    }
     # The fake registers no device with torch, which the honest-probe check rightly notices.
-    (failed,) = [result for result in results if result.status != "passed"]
+    (failed,) = [result for result in results if result.status not in ("passed", "declined")]
     assert failed.check == "honest probe"
     assert sum("hpu-adamw" in result.subject for result in results) >= 45
+    assert sum("hpu-fused" in result.subject for result in results) >= 120
 
 
 def difference(ours, theirs, dtype, grad, steps=1, **settings):
@@ -75,6 +80,7 @@ def accelerator_keeps_to_the_bridges_limits(lazy):
     hpu = ds_accel.get_accelerator("hpu")
     assert not (hpu.is_synchronized_device() or hpu.use_host_timers())
     assert hpu.resolves_data_dependency() and hpu.handles_memory_backpressure()
+    assert hpu.compiles_each_shape() and hpu.bucket(100) == 128
     assert not (hpu.supports_async_host_copies() or hpu.supports_reduce_avg())
     hpu.check_model(torch.nn.Linear(1, 1))
     hpu.synchronize(3)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-import habana_frameworks.torch.core as bridge
 import torch
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.utils.internal import is_lazy
 
 from ds_accel import Accelerator, UnsupportedError
+from ds_hpu._lazy import mark_step
 
 
 class HpuAccelerator(Accelerator):
@@ -22,6 +22,9 @@ class HpuAccelerator(Accelerator):
         return True
 
     def handles_memory_backpressure(self) -> bool:
+        return True
+
+    def compiles_each_shape(self) -> bool:
         return True
 
     def supports_async_host_copies(self) -> bool:
@@ -41,8 +44,7 @@ class HpuAccelerator(Accelerator):
         return torch.device("hpu")
 
     def synchronize(self, index: int | None = None) -> None:
-        if is_lazy():
-            bridge.mark_step()
+        mark_step()
         hpu.synchronize()
 
     def manual_seed(self, seed: int) -> None:

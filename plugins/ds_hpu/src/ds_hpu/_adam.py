@@ -10,7 +10,6 @@ import math
 import warnings
 from collections.abc import Sequence
 
-import habana_frameworks.torch.core as bridge
 import torch
 from habana_frameworks.torch.utils.internal import is_lazy
 from torch import Tensor
@@ -18,6 +17,7 @@ from torch import Tensor
 from ds_accel import FallbackWarning
 from ds_accel.ops import AdamConfig, AdamKernel, AdamTensors
 from ds_accel.tensors import add_one
+from ds_hpu._lazy import mark_step
 
 # Eager mode compiles a graph for each eps. On this grid, beta2 = 0.999 needs at most 81 of them,
 # and eps is within 2.2% of its exact value.
@@ -29,14 +29,14 @@ class HpuAdam(AdamKernel):
         return torch.stack([grad.float().square().sum() for grad in batch.grads]).sum()
 
     def update(self, batch: AdamTensors, config: AdamConfig, grad_factor: Tensor | None) -> None:
-        _mark_step()
+        mark_step()
         if batch.max_exp_avg_sqs:
             message = "Gaudi's fused Adam has no AMSGrad, so that runs on the slow reference"
             warnings.warn(message, FallbackWarning, stacklevel=1)
             super().update(batch, config, grad_factor)
         else:
             self._update_fused(batch, config, grad_factor)
-        _mark_step()
+        mark_step()
 
     def _update_fused(self, batch: AdamTensors, config: AdamConfig, factor: Tensor | None) -> None:
         # The op takes eps from the host, so the counts must come back: one read, with the factor.
@@ -77,8 +77,3 @@ def _scalar(value: float, like: Tensor) -> Tensor:
     return torch.tensor([value], dtype=torch.float32, device="cpu").to(
         like.device, non_blocking=True
     )
-
-
-def _mark_step() -> None:
-    if is_lazy():
-        bridge.mark_step()
