@@ -16,7 +16,8 @@ TRAINING_OPS = (
     *("cross_entropy_forward", "cross_entropy_backward"),
     *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
-ATTENTION_OPS = ("attention_forward", "attention_backward")
+VARLEN_OPS = ("varlen_attention_forward", "varlen_attention_backward")
+ATTENTION_OPS = ("attention_forward", "attention_backward", *VARLEN_OPS)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from support.fusing import (
     twins,
     unpacked,
 )
-from support.language_models import WORDS, bloom, decoder, error, gpt2, words
+from support.language_models import TOWERS, WORDS, bloom, decoder, error, gpt2, with_a_tower, words
 from support.plugins import forget_plugins
 
 
@@ -221,6 +221,66 @@ def test_packed_sequences_stay_apart_with_default_arguments(family):
         assert ours(**batch).loss.item() == pytest.approx(expected["loss"].item(), rel=1e-5)
     with pytest.raises(ValueError, match="cannot share a cache"):
         ours(**batch, use_cache=True)
+
+
+class Squares(TorchDispatchMode):
+    """Counts the tensors that have a value for each pair of tokens."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        self.count += getattr(result, "shape", ())[-2:] == (81, 81)
+        return result
+
+
+def squares_in(model, batch):
+    with Squares() as squares:
+        found = results(model, batch)
+    return squares.count, found
+
+
+@pytest.mark.parametrize("kind", [*FUSABLE, "gpt2", *(f"{kind} with a tower" for kind in TOWERS)])
+def test_packed_sequences_need_no_mask(kind):
+    name, *has_tower = kind.split()
+    model = gpt2() if name == "gpt2" else (with_a_tower if has_tower else decoder)(name)
+    batch = packed()
+    batch["input_ids"].clamp_(min=6)
+    assert squares_in(model, batch)[0] and not squares_in(ds_train.fuse(model), batch)[0]
+
+
+def test_two_rows_that_are_packed_differently():
+    ours, exact = twins("gemma3_text")
+    rows = [torch.cat([torch.arange(n) for n in lengths]) for lengths in ([81], [3, 70, 8])]
+    batch = plain(2, 81) | {"position_ids": torch.stack(rows), "use_cache": False}
+    count, found = squares_in(ours, batch)
+    assert not count
+    assert_matches(found, results(exact, batch), 5e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"attention_dropout": 1e-12}, {"use_bidirectional_attention": True}, {"is_causal": False}],
+)
+def test_packed_sequences_get_a_mask_where_the_first_keys_would_not_do(options):
+    ours, exact = twins("gemma3_text", **options)
+    count, found = squares_in(ours, packed())
+    assert count
+    assert_matches(found, results(exact, packed()), 5e-5)
+
+
+@pytest.mark.parametrize("change", ["eager", "hook", "forward"])
+def test_attention_that_is_not_ours_gets_the_mask_that_it_expects(change):
+    ours, exact = twins("mistral")
+    attention, seen = ours.model.layers[1].self_attn, []
+    if change == "eager":
+        ours.set_attn_implementation("eager")
+    elif change == "hook":
+        attention.register_forward_pre_hook(lambda *call: seen.append(call[2]), with_kwargs=True)
+    else:
+        del attention.forward
+    assert_matches(results(ours, packed()), results(exact, unpacked()), 5e-5)
+    assert all(options["attention_mask"].shape == (1, 1, 81, 81) for options in seen)
 
 
 @pytest.mark.parametrize("build", [gpt2, bloom])

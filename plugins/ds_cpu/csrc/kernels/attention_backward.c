@@ -66,7 +66,7 @@ static void differentiate_tile(const pass *p, tile *t, workspace w) {
     FOR_FORM(p->form, F, stage_tile(p, t, F, w, along))
     for (int64_t row = 0; row < t->rows; row++) log_sums[row / LANES][row % LANES] = p->a.log_sums[t->heads[row]];
     memset(w.query_sums, 0, pitch * TILE * sizeof(float));
-    for (int64_t first = 0; first < end_of_keys(p, t); first += KEYS) {
+    for (int64_t first = start_of_keys(p, t); first < end_of_keys(p, t); first += KEYS) {
         int is_masked;
         const int64_t count = open_block(p, t, first, &is_masked), start = first * pitch;
         if (!count) continue;

@@ -36,7 +36,7 @@ static void attend_tile(const pass *p, tile *t, workspace w) {
     vec top[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {0}, factors[2];
     FOR_FORM(p->form, F, stage_columns(p, t, F, p->a.query, w.query))
     memset(w.mixed, 0, pitch * TILE * sizeof(float));
-    for (int64_t first = 0; first < end_of_keys(p, t); first += KEYS) {
+    for (int64_t first = start_of_keys(p, t); first < end_of_keys(p, t); first += KEYS) {
         int is_masked;
         const int64_t count = open_block(p, t, first, &is_masked);
         if (!count) continue;

@@ -12,6 +12,7 @@
 DS_STRUCT(ds_attention_pass_args,
     const char *query, *key, *value, *grad;
     const uint8_t *mask; /* null for a causal one */
+    const int32_t *first_keys; /* of each token in a causal one, or null */
     char *out, *grad_query, *grad_key, *grad_value;
     float *log_sums;
     int64_t dtype, may_pair, batch, masks, tokens, heads, kv_heads, head_dim;
@@ -67,12 +68,21 @@ DS_INLINE void open_tile(const pass *p, tile *t, int64_t lane, int64_t first_row
     }
 }
 
+DS_INLINE int64_t first_key(const pass *p, const tile *t, int64_t token) {
+    const int64_t given = p->a.first_keys ? p->a.first_keys[t->sequence * p->a.tokens + token] : 0;
+    return given < 0 ? 0 : given;
+}
+
+DS_INLINE int64_t start_of_keys(const pass *p, const tile *t) { return first_key(p, t, t->tokens[0]) / KEYS * KEYS; }
+
+DS_INLINE uint64_t lowest_bits(int64_t count) { return count <= 0 ? 0 : count >= KEYS ? ~0ull : (1ull << count) - 1; }
+
 DS_INLINE int64_t end_of_keys(const pass *p, const tile *t) {
     return p->a.mask ? p->a.tokens : t->tokens[t->rows - 1] + 1;
 }
 
 DS_INLINE uint64_t keys_seen(const pass *p, const tile *t, int64_t token, int64_t first) {
-    if (!p->a.mask) return token < first ? 0 : token - first >= KEYS - 1 ? ~0ull : (2ull << (token - first)) - 1;
+    if (!p->a.mask) return lowest_bits(token + 1 - first) & ~lowest_bits(first_key(p, t, token) - first);
     const uint8_t *row = p->a.mask + (t->sequence % p->a.masks * p->a.tokens + token) * p->a.tokens + first;
     uint64_t flags[KEYS / 8] = {0}, bits = 0;
     if (first + KEYS <= p->a.tokens) memcpy(flags, row, KEYS);

@@ -25,6 +25,7 @@ OPS = (
     *("cross_entropy_forward", "cross_entropy_backward", "rotate_and_store", "paged_attention"),
     *("attention_forward", "attention_backward", "top_k_routing", "gated_experts", "sigmoid_gate"),
     *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
+    *("varlen_attention_forward", "varlen_attention_backward"),
 )
 _INTEGER_OPS = {  # with their formats and variants
     "int8_matmul": ((None,), VARIANTS + DOT_VARIANTS),

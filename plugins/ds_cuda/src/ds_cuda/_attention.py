@@ -1,14 +1,16 @@
-"""Launches the kernels that write to the cache and attend over it.
+"""Launches the kernels that write to the cache and attend over it, or over packed sequences.
 
 Nothing here depends on the values in a tensor, so a captured graph serves later steps too.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from triton import cdiv
 
-from ds_cuda._kernels import cache
+from ds_cuda._kernels import cache, varlen_attention
 from ds_cuda._kernels.paged_attention import attend_tiles, merge_splits
 from ds_cuda._launch import Given, by_name, launch, power_of_two, uses_matrix_units
 
@@ -33,6 +35,35 @@ def attention_tile(rows: int, head_dim: int, matrix_units: bool) -> dict[str, in
         tile = {"ROWS": 16 if rows <= 16 else 64, "KEYS": 64 if columns <= 64 else 32, "DEPTH": 0}
         tile |= {"num_warps": 4 if columns <= 128 else 8, "num_stages": 2}
     return {**tile, "COLUMNS": columns}
+
+
+def packed_tile(head_dim: int, matrix_units: bool, sums: int) -> dict[str, int]:
+    """For a kernel that keeps this many sums for each element of its tile."""
+    columns = min(max(16, power_of_two(head_dim)), _MAX_COLUMNS)
+    if not matrix_units or head_dim > columns:
+        tile = {"ROWS": 16, "KEYS": 32, "DEPTH": 32, "num_warps": 8, "num_stages": 1}
+        return {**tile, "COLUMNS": min(columns, 128)}
+    tile = {"ROWS": 64, "num_warps": 4} if columns * sums <= 128 else {"ROWS": 32, "num_warps": 8}
+    keys = 32 if columns * sums <= 128 else 16
+    return {**tile, "KEYS": keys, "COLUMNS": columns, "DEPTH": 0, "num_stages": 2}
+
+
+@by_name("varlen_attention_forward")
+def varlen_attention_forward(a: Given) -> None:
+    _over_packed(varlen_attention.attend_packed, a, a.heads, sums=1)
+
+
+@by_name("varlen_attention_backward")
+def varlen_attention_backward(a: Given) -> None:
+    a.alongs = torch.empty_like(a.log_sums)
+    _over_packed(varlen_attention.differentiate_queries, a, a.heads, sums=1)
+    _over_packed(varlen_attention.differentiate_keys, a, a.kv_heads, sums=2)
+
+
+def _over_packed(kernel: Any, a: Given, heads: int, sums: int) -> None:
+    tile = packed_tile(a.head_dim, uses_matrix_units(a.out), sums)
+    grid = cdiv(a.tokens, tile["ROWS"]), a.batch * heads, cdiv(a.head_dim, tile["COLUMNS"])
+    launch(kernel, grid, a, **tile)
 
 
 @by_name("rotate_and_store")

@@ -16,13 +16,16 @@ _ROWWISE_OPS = (
 _RECURRENT_OPS = (
     *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
 )
+_ATTENTION_OPS = (
+    *("rotate_and_store", "paged_attention"),
+    *("varlen_attention_forward", "varlen_attention_backward"),
+)
 _KERNELS = {
     "adam": "ds_cuda._adam:TritonAdam",
     "lean_adamw": "ds_cuda._adam:TritonLeanAdamW",
     **{op: f"ds_cuda._rowwise:{op}" for op in _ROWWISE_OPS},
     **{op: f"ds_cuda._recurrent:{op}" for op in _RECURRENT_OPS},
-    "rotate_and_store": "ds_cuda._attention:rotate_and_store",
-    "paged_attention": "ds_cuda._attention:paged_attention",
+    **{op: f"ds_cuda._attention:{op}" for op in _ATTENTION_OPS},
     "top_k_routing": "ds_cuda._experts:top_k_routing",
     "gated_experts": "ds_cuda._experts:gated_experts",
 }

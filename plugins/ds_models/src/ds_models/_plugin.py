@@ -13,7 +13,10 @@ _OPS = {  # by the module that declares them, under their names in capitals
     "backward": ["rms_norm_backward", "rotate_heads", "gated_backward"],
     "cross_entropy": ["cross_entropy_forward", "cross_entropy_backward"],
     "int8_matmul": ["int8_matmul"],
-    "attention": ["attention_forward", "attention_backward"],
+    "attention": [
+        *("attention_forward", "attention_backward"),
+        *("varlen_attention_forward", "varlen_attention_backward"),
+    ],
     "convolution": ["causal_conv", "causal_conv_backward"],
     "delta_rule": ["gated_delta_rule", "gated_delta_rule_backward"],
 }

@@ -22,7 +22,8 @@ _OPTIMIZERS = {"adam": NativeAdam, "lean_adamw": NativeLeanAdamW}
 
 
 def _masks(given: _Fields) -> _Fields:
-    return {"masks": 1 if given["mask"] is None else len(given["mask"])}
+    mask, first_keys = given.get("mask"), given.get("first_keys")
+    return {"mask": mask, "masks": 1 if mask is None else len(mask), "first_keys": first_keys}
 
 
 def _recurrent(given: _Fields) -> _Fields:
@@ -70,8 +71,8 @@ _OTHER_FIELDS: dict[str, Callable[[_Fields], _Fields]] = {
         "rows": a["batch"] * a["tokens"],
         "table_rows": a["tables"] * a["tokens"],
     },
-    "attention_forward": _masks,
-    "attention_backward": _masks,
+    **dict.fromkeys(("attention_forward", "attention_backward"), _masks),
+    **dict.fromkeys(("varlen_attention_forward", "varlen_attention_backward"), _masks),
     **dict.fromkeys(("causal_conv", "causal_conv_backward"), _recurrent),
     **dict.fromkeys(("gated_delta_rule", "gated_delta_rule_backward"), _recurrent),
 }
@@ -80,6 +81,8 @@ _ENTRIES = {
     "unpackbits": "bits",
     "layer_norm": "add_layer_norm",
     "linear_backward": "int8_matmul",
+    "varlen_attention_forward": "attention_forward",
+    "varlen_attention_backward": "attention_backward",
 }
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_accel.contracts import Input, Op, Output, Scalar
 from ds_models.ops import wide
+
+_TILE = 128
 
 
 def _by_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -75,36 +79,107 @@ def _attention_backward(
     grad_value.copy_(_by_token((weights.mT @ grads).sum(2, keepdim=True)))
 
 
+def mask_from(first_keys: Tensor, begin: int = 0, start: int = 0) -> Tensor:
+    """The dense mask that they stand for, of the keys from `begin` and the queries from `start`."""
+    places = torch.arange(first_keys.shape[1], device=first_keys.device)
+    return (places[begin:] >= first_keys[:, start:, None]) & (
+        places[begin:] <= places[start:, None]
+    )
+
+
+def _tiles(first_keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Some queries at a time, with the keys that any of them sees, and their mask."""
+    starts = range(0, first_keys.shape[1], _TILE)
+    for start, begins in zip(starts, first_keys[:, ::_TILE].T.tolist(), strict=True):
+        begin, end = min(begins, default=0), start + _TILE
+        yield slice(start, end), slice(begin, end), mask_from(first_keys[:, :end], begin, start)
+
+
+def _varlen_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    first_keys: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+) -> None:
+    """`attention_forward` for packed sequences and windows, with no mask.
+
+    Token `t` of a row sees the keys from `first_keys[t]` up to its own. That is from 0 to `t`, and
+    never falls along the row. A kernel's time should follow the number of keys that are seen. With
+    either 16-bit dtype, it may round the weights to that dtype.
+    """
+    for rows, keys, mask in _tiles(first_keys):
+        inputs = query[:, rows], key[:, keys], value[:, keys]
+        _attention_forward(*inputs, scale, mask, out[:, rows], log_sums[:, rows])
+
+
+def _varlen_attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    scale: float,
+    first_keys: Tensor,
+    grad_query: Tensor,
+    grad_key: Tensor,
+    grad_value: Tensor,
+) -> None:
+    """The gradients of `varlen_attention_forward`'s inputs, given its results."""
+    totals = wide(key.new_zeros(2, *key.shape))
+    for rows, keys, mask in _tiles(first_keys):
+        inputs, parts = (query[:, rows], key[:, keys], value[:, keys]), totals[:, :, keys].clone()
+        saved, grads = (out[:, rows], log_sums[:, rows]), (grad_query[:, rows], parts[0], parts[1])
+        _attention_backward(grad[:, rows], *inputs, *saved, scale, mask, *grads)
+        totals[:, :, keys] += parts
+    grad_key.copy_(totals[0])
+    grad_value.copy_(totals[1])
+
+
 _QUERIES, _KEYS = "batch, tokens, heads, head_dim", "batch, tokens, kv_heads, head_dim"
 _TOTALS = "batch, tokens, heads"
 _INPUTS = {"query": Input(_QUERIES), "key": Input(_KEYS), "value": Input(_KEYS)}
-_SETTINGS: dict[str, Input | Scalar] = {
-    "scale": Scalar(float),
-    "mask": Input("masks, tokens, tokens", torch.bool, default=None),
-}
 _REQUIRES = {
     "kv_heads and heads % kv_heads == 0": "{heads} query heads cannot share {kv_heads} key heads",
 }
 
-ATTENTION_FORWARD = Op(
-    "attention_forward",
+
+def _declare(name: str, forward: Any, backward: Any, **visible: Input) -> tuple[Op, Op]:
+    settings: dict[str, Input | Scalar] = {"scale": Scalar(float), **visible}
+    results = {"out": Output(_QUERIES), "log_sums": Output(_TOTALS, torch.float32)}
+    saved = {**_INPUTS, "out": Input(_QUERIES), "log_sums": Input(_TOTALS, torch.float32)}
+    grads = {"grad_query": Output(_QUERIES), "grad_key": Output(_KEYS), "grad_value": Output(_KEYS)}
+    cases = f"ds_models.ops.cases.training:{name.upper()}"
+    return (
+        Op(
+            f"{name}_forward",
+            forward,
+            {**_INPUTS, **settings, **results},
+            requires=_REQUIRES,
+            cases=f"{cases}_FORWARD",
+        ),
+        Op(
+            f"{name}_backward",
+            backward,
+            {"grad": Input(_QUERIES), **saved, **settings, **grads},
+            requires=_REQUIRES,
+            cases=f"{cases}_BACKWARD",
+        ),
+    )
+
+
+ATTENTION_FORWARD, ATTENTION_BACKWARD = _declare(
+    "attention",
     _attention_forward,
-    {**_INPUTS, **_SETTINGS, "out": Output(_QUERIES), "log_sums": Output(_TOTALS, torch.float32)},
-    requires=_REQUIRES,
-    cases="ds_models.ops.cases.training:ATTENTION_FORWARD",
-)
-ATTENTION_BACKWARD = Op(
-    "attention_backward",
     _attention_backward,
-    {
-        "grad": Input(_QUERIES),
-        **_INPUTS,
-        "out": Input(_QUERIES),
-        "log_sums": Input(_TOTALS, torch.float32),
-        **_SETTINGS,
-        "grad_query": Output(_QUERIES),
-        **dict.fromkeys(("grad_key", "grad_value"), Output(_KEYS)),
-    },
-    requires=_REQUIRES,
-    cases="ds_models.ops.cases.training:ATTENTION_BACKWARD",
+    mask=Input("masks, tokens, tokens", torch.bool, default=None),
+)
+VARLEN_ATTENTION_FORWARD, VARLEN_ATTENTION_BACKWARD = _declare(
+    "varlen_attention",
+    _varlen_attention_forward,
+    _varlen_attention_backward,
+    first_keys=Input("batch, tokens", torch.int32),
 )

@@ -36,7 +36,7 @@ _EXAMPLES_AT_ONCE = 64  # on a rank, in an evaluation
 
 
 def most_tokens() -> int:
-    """More in a pass are no faster, and a packed pass has a mask that grows as their square."""
+    """More in a pass are no faster, and on some devices a packed pass has a square mask."""
     return min(ds_accel.get_accelerator().tile_elements() // 2048, 8192)
 
 

@@ -155,18 +155,25 @@ def gated_linear(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    return attention.ATTENTION_FORWARD(query, key, value, scale, mask)
+    op = attention.VARLEN_ATTENTION_FORWARD if _is_varlen(mask) else attention.ATTENTION_FORWARD
+    return op(query, key, value, scale, mask)
 
 
 @traceable(lambda grad, saved, *_: like(*saved[:3]))
 def _attend_backward(
     grad: Tensor, saved: list[Tensor], scale: float, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    named = dict(zip(("query", "key", "value", "out", "log_sums"), saved, strict=True))
-    return attention.ATTENTION_BACKWARD(grad=grad, **named, scale=scale, mask=mask)
+    op = attention.VARLEN_ATTENTION_BACKWARD if _is_varlen(mask) else attention.ATTENTION_BACKWARD
+    return op(grad, *saved, scale, mask)
+
+
+def _is_varlen(mask: Tensor | None) -> bool:
+    return mask is not None and mask.dtype == torch.int32
 
 
 class Attention(Function):
+    """In place of a mask, it may be given each token's first key."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None

@@ -21,9 +21,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import ds_accel
 from ds_accel import DsAccelError
 from ds_models import stock
+from ds_models.ops.attention import mask_from
 from ds_models.ops.experts import by_expert
 from ds_train import _internals
-from ds_train._fuse import int8, quantized
+from ds_train._fuse import int8, quantized, varlen
 from ds_train._fuse.functions import Attention, Gate, RmsNorm, Rotation, gated_linear, linear
 from ds_train._fuse.stock import (
     FusedMethod,
@@ -115,7 +116,7 @@ class FusedAttention(FusedMethod):
         super().learn(kind)
         own = inspect.unwrap(kind.forward)
         interface = AttentionInterface()  # what is set on an instance holds for it alone
-        interface["sdpa"] = _attend
+        interface["sdpa"] = functools.partial(_attend, self.family)
         names = {name: value for name, value in own.__globals__.items() if name != "__name__"}
         names["ALL_ATTENTION_FUNCTIONS"] = interface
         if rotate := names.get("apply_rotary_pos_emb"):
@@ -159,27 +160,29 @@ def _rotates(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    family: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> Any:
     (batch, _, tokens, head_dim), dtype = query.shape, product_dtype(value)
-    is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-    # transformers makes such masks for padding, windows and packed sequences.
-    shapes = (1, 1, tokens, tokens), (batch, 1, tokens, tokens)
-    has_plain_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in shapes
-    if not (
+    is_plain = (
         _REGISTERED["sdpa"] is sdpa_attention_forward
         and torch.nn.functional.scaled_dot_product_attention is _TORCH_ATTENTION
-        and (is_causal if mask is None else has_plain_mask)
         and key.shape[2] == tokens  # so the cache held nothing
         and not options.get("dropout")
         and all(options.get(name) is None for name in ("softcap", "position_bias"))
         and suits_kernels(query, key, value)
-        and has_kernels("attention", query.device, dtype)
-    ):
-        return _REGISTERED["sdpa"](module, query, key, value, mask, **options)
+    )
+    visible = varlen.first_keys_in(mask, module, family)
+    if visible is None or not (is_plain and has_kernels("varlen attention", query.device, dtype)):
+        mask = mask if visible is None else mask_from(visible)[:, None]
+        is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+        # transformers makes such masks for padding, windows and packed sequences.
+        shapes = (1, 1, tokens, tokens), (batch, 1, tokens, tokens)
+        is_dense = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in shapes
+        is_plain = is_plain and (is_causal if mask is None else is_dense)
+        if not (is_plain and has_kernels("attention", query.device, dtype)):
+            return _REGISTERED["sdpa"](module, query, key, value, mask, **options)
+        visible = None if mask is None else mask[:, 0] if mask.stride(0) else mask[:1, 0]
     # A saved view of a stacked projection would keep all three parts alive.
     inputs = [x.transpose(1, 2).to(dtype).contiguous() for x in (query, key, value)]
-    if mask is not None:
-        mask = mask[:, 0] if mask.stride(0) else mask[:1, 0]
     scale = head_dim**-0.5 if options.get("scaling") is None else options["scaling"]
-    return Attention.apply(*inputs, scale, mask), None
+    return Attention.apply(*inputs, scale, visible), None

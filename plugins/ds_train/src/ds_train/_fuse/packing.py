@@ -9,9 +9,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import ds_accel
-from ds_models.stock import by_name, positional_names
-from ds_train._fuse import recurrent
-from ds_train._fuse.stock import FusedMethod, product_dtype
+from ds_models.stock import IMPLEMENTATIONS, by_name, positional_names
+from ds_train._fuse import recurrent, varlen
+from ds_train._fuse.layers import FusedAttention
+from ds_train._fuse.stock import FusedMethod, has_hooks, has_kernels, has_stock_code, product_dtype
+
+# The second line is what the Trainer and its collators add, which attention does not read.
+_TEXT_INPUTS = (
+    *("input_ids", "inputs_embeds", "position_ids", "per_layer_inputs", recurrent.STARTS),
+    *("labels", "shift_labels", "num_items_in_batch", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
+)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -57,6 +64,8 @@ class PackedModel(FusedMethod):
             }
         if self._is_recurrent and hasattr(module, self.family.layers):
             given[recurrent.STARTS] = self._starts(module, positions, given)
+        if positions.ndim == 2 and self._needs_no_mask(module, given):
+            given["attention_mask"] = varlen.as_mask(_is_first(positions, given))
         return type(module).forward(module, **given | {"use_cache": False})
 
     @property
@@ -64,7 +73,6 @@ class PackedModel(FusedMethod):
         return self.family is not None and self.family.recurrent is not None
 
     def _starts(self, base: Any, positions: Tensor, given: dict[str, Any]) -> Tensor:
-        """As in transformers' masks, a sequence starts wherever the positions do not go on."""
         for layer in getattr(base, self.family.layers):
             mixer = getattr(layer, self.family.recurrent.name, None)
             if mixer is not None and not isinstance(mixer.forward, recurrent.FusedRecurrence):
@@ -74,9 +82,25 @@ class PackedModel(FusedMethod):
                 )
         if positions.ndim != 2:
             raise ValueError("packed sequences need position_ids of the shape [batch, tokens]")
-        inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
-        is_first = pad(positions.diff() != 1, (1, 0), value=True).expand(len(inputs), -1)
-        return pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+        return pad(_is_first(positions, given).flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+
+    def _needs_no_mask(self, module: Any, given: dict[str, Any]) -> bool:
+        """Any other tensor, such as an image's token types, may change who sees whom."""
+        others = (value for name, value in given.items() if name not in _TEXT_INPUTS)
+        if any(isinstance(value, Tensor | dict) for value in others) or "is_causal" in given:
+            return False
+        base: Any = getattr(module, "language_model", module)
+        family, weight = self.family, next(base.parameters())
+        return (
+            family is not None
+            and getattr(base.config, IMPLEMENTATIONS["attention"]) == "sdpa"
+            and varlen.describes(base.config, family)
+            and has_kernels("varlen attention", weight.device, product_dtype(weight))
+            and all(
+                _takes_first_keys(getattr(layer, family.attention, None))
+                for layer in getattr(base, family.layers)
+            )
+        )
 
     def _speed_up(self, weight: Tensor) -> None:
         """These settings hold for the whole process, so each waits until a pass needs it."""
@@ -90,6 +114,21 @@ class PackedModel(FusedMethod):
                 _switch_on(setting)
                 if not torch.compiler.is_compiling():  # where a change would compile it again
                     self._switched += (setting,)
+
+
+def _takes_first_keys(attention: Any) -> bool:
+    return attention is None or (
+        isinstance(vars(attention).get("forward"), FusedAttention)
+        and attention.is_causal
+        and has_stock_code(attention)
+        and not has_hooks(attention)
+    )
+
+
+def _is_first(positions: Tensor, given: dict[str, Any]) -> Tensor:
+    """As in transformers' masks, a sequence starts wherever the positions do not go on."""
+    inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+    return pad(positions.diff() != 1, (1, 0), value=True).expand(len(inputs), -1)
 
 
 def refuse_packing_without_positions(base: Any, given: dict[str, Any]) -> None:

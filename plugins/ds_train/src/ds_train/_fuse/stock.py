@@ -21,6 +21,7 @@ OPS = {
     "gate": ("gated_activation", "gated_backward"),
     "rotation": ("rotate_heads",),
     "attention": ("attention_forward", "attention_backward"),
+    "varlen attention": ("varlen_attention_forward", "varlen_attention_backward"),
     "convolution": ("causal_conv", "causal_conv_backward"),
     "delta rule": ("gated_delta_rule", "gated_delta_rule_backward"),
     "loss": ("cross_entropy_forward", "cross_entropy_backward"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_accel.conformance import Case
-from ds_models.ops import attention
+from ds_accel.contracts import op_named
 
 _WAVE = torch.arange(5 * 67.0).sin().view(5, 67)
 
@@ -76,19 +76,32 @@ def _masks(tokens: int) -> Tensor:
     return torch.stack([causal & (column >= 66), causal & (row - column < 7), packed, ahead])
 
 
-def _attention(is_backward: bool, size: float = 1, **given: Any) -> Callable[..., None]:
+def _first_keys(*rows: list[int], window: int = 2**30) -> Tensor:
+    """Each row is given as the lengths of its sequences."""
+    starts = [(n.cumsum(0) - n).repeat_interleave(n) for n in map(torch.tensor, rows)]
+    return torch.stack(starts).maximum(torch.arange(sum(rows[0])) - window + 1)
+
+
+def _attention(
+    is_backward: bool, sizes: tuple[int, ...], size: float = 1, **visible: Tensor
+) -> Callable[..., None]:
     def case(device: torch.device, dtype: torch.dtype) -> None:
-        batch, tokens, heads, kv_heads, head_dim = given["sizes"]
+        batch, tokens, heads, kv_heads, head_dim = sizes
         query = (torch.randn(batch, tokens, heads, head_dim) * size).to(dtype)
         key, value = torch.randn(2, batch, tokens, kv_heads, head_dim).to(dtype)
-        values = {"query": query, "key": key, "value": value, "scale": head_dim**-0.5}
-        values["mask"] = given.get("mask")
-        op = attention.ATTENTION_FORWARD
+        values: dict[str, Any] = {"query": query, "key": key, "value": value}
+        values["scale"] = head_dim**-0.5
+        values |= visible or dict.fromkeys(["mask"])
+        name = "varlen_attention" if "first_keys" in visible else "attention"
+        op = op_named(f"{name}_forward")
         if is_backward:
             values |= {"out": torch.empty_like(query), "log_sums": torch.empty(query.shape[:3])}
             op.reference(*values.values())
-            op = attention.ATTENTION_BACKWARD
-        Case(slack=6e-3 if dtype == torch.bfloat16 else 2e-5, **values).run(op, device, dtype)
+            op = op_named(f"{name}_backward")
+        slack = 6e-3 if dtype == torch.bfloat16 else 2e-5
+        if dtype == torch.float16 and "first_keys" in visible:
+            slack = 1e-3
+        Case(slack=slack, **values).run(op, device, dtype)
 
     return case
 
@@ -105,4 +118,18 @@ def _attention_cases(is_backward: bool) -> dict[str, Callable[..., None]]:
     }
 
 
+def _varlen_cases(is_backward: bool) -> dict[str, Callable[..., None]]:
+    case = partial(_attention, is_backward)
+    return {
+        "long and short sequences": case((1, 210, 2, 1, 64), first_keys=_first_keys([70, 1, 139])),
+        "rows that differ, in an odd head size": case(
+            (2, 9, 4, 2, 35), first_keys=_first_keys([9], [2, 1, 6])
+        ),
+        "a window, with large scores": case(
+            (1, 150, 1, 1, 64), size=12, first_keys=_first_keys([140, 10], window=7)
+        ),
+    }
+
+
 ATTENTION_FORWARD, ATTENTION_BACKWARD = map(_attention_cases, (False, True))
+VARLEN_ATTENTION_FORWARD, VARLEN_ATTENTION_BACKWARD = map(_varlen_cases, (False, True))
