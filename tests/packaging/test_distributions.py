@@ -145,7 +145,7 @@ def test_each_vendor_plugin_installs_with_the_core_alone_and_says_why_it_is_abse
     assert [device["name"] for device in devices] == ["cuda", "hpu", "xpu", "cpu"]
     assert all(device["reason"] for device in devices)
     names = zipfile.ZipFile(next(dist.glob("ds_accel_xpu-*.whl"))).namelist()
-    assert "ds_xpu/sycl/kernels.cpp" in names
+    assert {"ds_xpu/sycl/common.h", "ds_xpu/sycl/attention.cpp"} <= set(names)
 
 
 def test_the_examples_for_vendors(dist, tmp_path, monkeypatch):

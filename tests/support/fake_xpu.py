@@ -31,6 +31,7 @@ def install(queue_library):
     torch.xpu.device_count, torch.xpu.current_device = lambda: 1, lambda: 0
     torch.xpu.current_stream = lambda device=None: SimpleNamespace(sycl_queue=queue)
     torch.xpu.get_device_properties = lambda device=None: SimpleNamespace(has_fp64=True)
+    torch.xpu.is_current_stream_capturing = lambda: False
     _plugin._DEVICE_TYPE = "cpu"
     call = _runtime._call
 

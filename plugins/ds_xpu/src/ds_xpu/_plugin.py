@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
+from importlib import import_module
+from typing import Any
+
 from ds_accel import DeviceOffer, KernelOffer, Probe, Request, hookimpl
 from ds_xpu import _counting, _toolchain
 
-_KERNELS = {
-    "adam": "ds_xpu._kernels:SyclAdam",
-    "packbits": "ds_xpu._kernels:packbits",
-    "unpackbits": "ds_xpu._kernels:unpackbits",
-}
+_PLAIN_OPS = (
+    *("adam", "lean_adamw", "bare_adam", "packbits", "unpackbits"),
+    *("layer_norm", "add_layer_norm", "bias_gelu", "add_rms_norm", "rms_norm_backward"),
+    *("gated_activation", "gated_backward", "sigmoid_gate", "rotate_heads", "rotate_and_store"),
+    *("paged_attention", "varlen_attention_forward", "varlen_attention_backward"),
+    *("cross_entropy_forward", "cross_entropy_backward", "top_k_routing", "gated_experts"),
+    *("causal_conv", "causal_conv_backward", "gated_delta_rule", "gated_delta_rule_backward"),
+)
+_QUANTIZED_OPS = ("linear", "add_linear", "linear_backward", "gated_experts")
+_FORMATS = {None: _PLAIN_OPS, "int8": _QUANTIZED_OPS, "int4": _QUANTIZED_OPS}
 _DEVICE_TYPE = "xpu"
 
 
@@ -24,13 +33,15 @@ def ds_ops() -> list[KernelOffer]:
     ours = [
         KernelOffer(
             op=op,
+            format=format,
             name="xpu-sycl",
             device_type="xpu",
             probe=_probe_sycl,
             accepts=_accepts,
-            load=load,
+            load=partial(_load, op, format),
         )
-        for op, load in _KERNELS.items()
+        for format, ops in _FORMATS.items()
+        for op in ops
     ]
     torchs = KernelOffer(
         op="adam",
@@ -42,6 +53,10 @@ def ds_ops() -> list[KernelOffer]:
         load="ds_xpu._torch_fused:TorchFusedAdam",
     )
     return [*ours, torchs]
+
+
+def _load(op: str, format: str | None) -> Any:
+    return import_module("ds_xpu._kernels").load(op, format)
 
 
 def _probe() -> Probe:

@@ -1,60 +1,43 @@
-"""Launching our kernels on torch's own SYCL queue."""
+"""Compiling a kernel's source, and running it on torch's own SYCL queue."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import re
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ds_accel import KernelError
 from ds_xpu import _toolchain
 
-GROUP_SIZE = 256
-
-_NAMES = ("sum_squares", "count_step", "update", "packbits", "unpackbits")
-_SOURCE = (_toolchain.SOURCES / "kernels.cpp").read_text()
-_TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "float": ctypes.c_float}
+ENTRY = "entry"  # the name of a source's one kernel
+ITEMS = 256  # in a work-group, at most
 
 
-class _Arguments(ctypes.Structure):
-    """As kernels.cpp declares it."""
-
-    __slots__ = ()  # so that a name which is not a field raises
-    _fields_ = tuple(
-        (name, _TYPES[kind])
-        for declaration in _SOURCE.partition("struct Arguments {")[2]
-        .partition(";\n}")[0]
-        .split(";")
-        for kind, *names in [re.findall(r"\w+", declaration)]
-        for name in names
-    )
+class Grid(NamedTuple):
+    groups: int
+    items: int = ITEMS
+    local_floats: int = 0
 
 
-def launch(name: str, device: torch.device, groups: int, **fields: float | Tensor | None) -> None:
-    """Fields that are None or left out are zero."""
-    values = {k: v.data_ptr() if isinstance(v, Tensor) else v or 0 for k, v in fields.items()}
-    packed = bytes(_Arguments(**values))
-    _call(
-        "ds_launch", _queue(device), kernels(device)[name], groups, GROUP_SIZE, packed, len(packed)
-    )
+def build(name: str, source: str, device: torch.device) -> int | None:
+    """A handle for `submit`."""
 
-
-@functools.cache
-def kernels(device: torch.device) -> dict[str, int]:
     def compile_to(path: Path) -> None:
-        _call("ds_compile", _queue(device), _SOURCE.encode(), bytes(path))
+        _call("ds_compile", _queue(device), source.encode(), bytes(path))
 
-    spirv = _toolchain.cached("kernels.cpp", ".spv", compile_to).read_bytes()
-    names = (c_char_p * len(_NAMES))(*(f"__sycl_kernel_{name}".encode() for name in _NAMES))
-    handles = (c_void_p * len(_NAMES))()
-    _call("ds_load", _queue(device), spirv, len(spirv), names, len(_NAMES), handles)
-    return dict(zip(_NAMES, handles, strict=True))
+    spirv, handle = _toolchain.cached(name, source, ".spv", compile_to).read_bytes(), c_void_p()
+    symbol = f"__sycl_kernel_{ENTRY}".encode()
+    _call("ds_load", _queue(device), spirv, len(spirv), symbol, ctypes.byref(handle))
+    return handle.value
+
+
+def submit(device: torch.device, handle: int | None, grid: Grid, arguments: bytes) -> None:
+    if grid.groups:
+        _call("ds_launch", _queue(device), handle, *grid, arguments, len(arguments))
 
 
 def _queue(device: torch.device) -> int:

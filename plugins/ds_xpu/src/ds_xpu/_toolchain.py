@@ -38,7 +38,7 @@ def obstacle() -> str | None:
             f"our kernels need {SERVED_RUNTIME} (oneAPI 2026, torch 2.13), but this torch has "
             f"oneAPI {torch.version.xpu}; Adam uses torch's fused kernel instead"
         )
-    if _cache_path("shim.cpp", ".so").exists():
+    if _cache_path("shim", "", ".so").exists():
         return None
     if not (_headers(runtime) / "sycl/sycl.hpp").exists():
         return f"the SYCL headers are not in {_headers(runtime)}; reinstall intel-sycl-rt"
@@ -64,12 +64,12 @@ def shim() -> Path:
         if done.returncode:
             raise KernelError(f"building the SYCL shim failed: {done.stderr[-500:]}")
 
-    return cached("shim.cpp", ".so", build)
+    return cached("shim", "", ".so", build)
 
 
-def cached(source: str, suffix: str, build: Callable[[Path], None]) -> Path:
-    """What `build` makes of a source file, made once for each content and runtime version."""
-    path = _cache_path(source, suffix)
+def cached(name: str, source: str, suffix: str, build: Callable[[Path], None]) -> Path:
+    """What `build` makes, made once for each source, shim and runtime version."""
+    path = _cache_path(name, source, suffix)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with path.with_suffix(".lock").open("w") as lock:
@@ -81,15 +81,15 @@ def cached(source: str, suffix: str, build: Callable[[Path], None]) -> Path:
     return path
 
 
-def _cache_path(source: str, suffix: str) -> Path:
+def _cache_path(name: str, source: str, suffix: str) -> Path:
     import torch
 
     runtime = _runtime()
     identity = f"{torch.version.xpu} {runtime.name} {runtime.stat().st_size}".encode()
-    content = (SOURCES / source).read_bytes() + (SOURCES / "shim.cpp").read_bytes()
+    content = source.encode() + (SOURCES / "shim.cpp").read_bytes()
     digest = hashlib.sha256(identity + content).hexdigest()[:24]
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "ds-accel" / f"{Path(source).stem}-{digest}{suffix}"
+    return root / "ds-accel" / f"{name}-{digest}{suffix}"
 
 
 def _runtime() -> Path:

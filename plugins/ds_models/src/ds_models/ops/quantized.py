@@ -29,7 +29,8 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
     """`x` times the transpose of a matrix in this [format](quantization.md#formats).
 
     A kernel may rotate each group of `x` in place of the weights, and then round it to multiples
-    of 1/127 of its largest magnitude. If a row of `x` is not finite, neither are its results.
+    of 1/127 of its largest magnitude. It may instead round the weights to `dtype`. If a row of `x`
+    is not finite, neither are its results.
     """
     wide = x if x.dtype == torch.float64 else x.float()
     for panels, rows in layout.pieces(scales):

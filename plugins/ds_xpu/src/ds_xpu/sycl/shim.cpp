@@ -22,7 +22,8 @@ extern "C" const char *ds_compile(sycl::queue *queue, const char *source, const 
     return reporting([&] {
         auto unbuilt = experimental::create_kernel_bundle_from_source(
             queue->get_context(), experimental::source_language::sycl, std::string(source));
-        std::vector<std::string> flags{"-ffp-model=precise", "-fsycl-device-code-split=off"};
+        // SYCL's headers take seconds to parse, so they are precompiled once in a process.
+        std::vector<std::string> flags{"-ffp-model=precise", "-fsycl-device-code-split=off", "--auto-pch"};
         experimental::properties options{experimental::build_options{flags}};
         Bundle built = experimental::build(unbuilt, {queue->get_device()}, options);
         if (built.end() - built.begin() != 1) throw std::runtime_error("expected one SPIR-V image");
@@ -35,22 +36,25 @@ extern "C" const char *ds_compile(sycl::queue *queue, const char *source, const 
 }
 
 extern "C" const char *ds_load(sycl::queue *queue, const std::byte *spirv, size_t size,
-                               const char *const *names, size_t count, sycl::kernel **kernels) {
+                               const char *name, sycl::kernel **kernel) {
     return reporting([&] {
         auto unbuilt = experimental::create_kernel_bundle_from_source(
             queue->get_context(), experimental::source_language::spirv,
             std::vector<std::byte>(spirv, spirv + size));
         Bundle built = experimental::build(unbuilt, {queue->get_device()});
-        for (size_t i = 0; i < count; i++)  // kept for the life of the process
-            kernels[i] = new sycl::kernel(built.ext_oneapi_get_kernel(std::string(names[i])));
+        *kernel = new sycl::kernel(built.ext_oneapi_get_kernel(std::string(name)));  // never freed
     });
 }
 
 extern "C" const char *ds_launch(sycl::queue *queue, sycl::kernel *kernel, size_t groups,
-                                 size_t group_size, const void *arguments, size_t size) {
+                                 size_t group_size, size_t local_floats, const void *arguments, size_t size) {
     return reporting([&] {
         queue->submit([&](sycl::handler &handler) {
             handler.set_arg(0, experimental::raw_kernel_arg(arguments, size));
+            if (local_floats) {
+                experimental::work_group_memory<float[]> local(local_floats, handler);
+                handler.set_arg(1, local);
+            }
             handler.parallel_for(sycl::nd_range<1>(groups * group_size, group_size), *kernel);
         });
     });

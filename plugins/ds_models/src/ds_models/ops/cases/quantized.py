@@ -33,6 +33,11 @@ def _exact_in_8_bits(rows: int, inputs: int) -> Tensor:
     return (torch.stack(counts, 1) * signs * factors).flatten(1)[:, :inputs]
 
 
+def _slack(dtype: torch.dtype) -> float:
+    """For rounding the weights to it."""
+    return max(1e-5, torch.finfo(dtype).eps / 2)
+
+
 class _Cases:
     def __init__(self, format: str) -> None:
         self._format, self._bits = format, FORMATS[format].bits
@@ -131,7 +136,7 @@ class _Cases:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        case = Case(x=x, codes=codes, scales=scales, outputs=outputs)
+        case = Case(slack=_slack(dtype), x=x, codes=codes, scales=scales, outputs=outputs)
         case.run(op_named(f"linear[{self._format}]"), device, dtype)
 
     def _outliers(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -163,7 +168,9 @@ class _Cases:
             )
             names = (f"{name}{suffix}" for name in ("codes", "scales", "out"))
             given |= zip(names, made or [None] * 3, strict=True)
-        Case(**given).run(op_named(f"add_linear[{self._format}]"), device, dtype)
+        Case(slack=_slack(dtype), **given).run(
+            op_named(f"add_linear[{self._format}]"), device, dtype
+        )
 
     def _backward(
         self, rows: int, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype
