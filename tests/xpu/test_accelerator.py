@@ -88,7 +88,7 @@ def build(rank, folder, content):
 
     _toolchain.SOURCES, _toolchain.loaded_runtime = folder, lambda: folder / "libsycl.so.9"
     os.environ["XDG_CACHE_HOME"] = str(folder)
-    return _toolchain.cached("shim.cpp", ".so", write).read_text()
+    return _toolchain.cached("shim", "", ".so", write).read_text()
 
 
 def test_a_killed_build_leaves_no_lock_and_new_content_is_rebuilt(tmp_path):

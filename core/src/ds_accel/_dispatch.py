@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 PIN_VARIABLE = "DS_ACCEL_KERNELS"
 
 _pins: dict[str, tuple[str | None, bool]] = {}  # the kernel, and whether it takes host tensors
+_wrappers: list[Callable[[Op, str, Any], Any]] = []
 selectors: weakref.WeakSet[Selector] = weakref.WeakSet()
 
 
@@ -130,7 +131,8 @@ class Selector:
             why = "; ".join(f"{v.kernel}: {v.reason}" for v in losers) or "no plugin has a kernel"
             message = f"{self.op.name} for {request} runs on the slow reference ({why})"
             self._warn_once((request.device.type,), message, FallbackWarning)
-        return winner.kernel, winner.implementation
+        kernel = winner.implementation
+        return winner.kernel, _wrappers[-1](self.op, winner.kernel, kernel) if _wrappers else kernel
 
     def _warn_once(self, key: object, message: str, category: type[Warning]) -> None:
         if key not in self._warned:
@@ -229,6 +231,23 @@ def _repin(op: str, setting: tuple[str | None, bool]) -> None:
     for selector in list(selectors):
         if selector.label == op:
             selector.forget()
+
+
+@contextlib.contextmanager
+def wrapping(wrap: Callable[[Op, str, Any], Any]) -> Iterator[None]:
+    """Within the context, calls go to `wrap(op, kernel_name, kernel)` in place of the kernel."""
+    _wrappers.append(wrap)
+    try:
+        _forget_all()
+        yield
+    finally:
+        _wrappers.pop()
+        _forget_all()
+
+
+def _forget_all() -> None:
+    for selector in list(selectors):
+        selector.forget()
 
 
 def kernel_for(op: str, device: torch.device | str, dtype: torch.dtype) -> Any:

@@ -116,11 +116,16 @@ class KernelOffer:
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """A subcommand. `load` gives a function from the remaining arguments to an exit status."""
+    """A subcommand. `load` gives a function from the remaining arguments to an exit status.
+
+    `samples` gives a function that yields `conformance.Job`s, the most typical one first. It takes
+    a scratch folder, a model's name or None, and whether they must be tiny, for an interpreter.
+    """
 
     name: str
     help: str
     load: Loader
+    samples: Loader | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self, name=str, help=str)

@@ -23,6 +23,8 @@ def register() -> None:
     _libraries[0].fallback(_run_on_host, "PrivateUse1")
     kernels = {view: partial(on_metadata, view) for view in _VIEWS}
     kernels |= {aten._copy_from.default: _copy, aten.resize_.default: _resize}
+    for operator in (aten.convolution.default, aten.convolution_backward.default):
+        kernels[operator] = partial(_run_on_host, operator)  # these never reach the fallback
     for operator, kernel in kernels.items():
         _libraries[1].impl(operator, kernel, "PrivateUse1")
 

@@ -14,10 +14,10 @@ from ds_accel.errors import DeviceError
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_listing("devices", listing_parser("devices").parse_args(argv).json, _gather, _render)
+    return run_listing("devices", listing_parser("devices").parse_args(argv).json, gather, render)
 
 
-def _gather() -> dict[str, Any]:
+def gather() -> dict[str, Any]:
     notes = [_selection.unclaimed_device_notice()]
     selected = None
     try:
@@ -40,7 +40,7 @@ def _gather() -> dict[str, Any]:
     return {"selected": selected, "devices": rows, "notes": list(filter(None, notes))}
 
 
-def _render(report: dict[str, Any]) -> str:
+def render(report: dict[str, Any]) -> str:
     rows = [
         {**row, "selected": "yes" if row["name"] == report["selected"] else ""}
         for row in report["devices"]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from ds_accel._cli import signatures
+from ds_accel._cli import job_ops, signatures
 from ds_accel._cli.listing import listing_parser, run_listing, stdout_to_stderr
 from ds_accel._discovery import label, registry
 from ds_accel._dispatch import Verdict, declared
@@ -31,7 +32,22 @@ def main(argv: Sequence[str]) -> int:
         help="show every device and kernel, and why it was or was not chosen",
     )
     add("--describe", nargs="*", metavar="OP", help="give the kernels' signatures, as Markdown")
+    add(
+        "--for",
+        dest="job",
+        metavar="COMMAND",
+        help="run a sample of finetune or serve on the selected device, and show the ops that it "
+        "calls, which of them fall back, and their shares of its time",
+    )
+    add("--model", help="the model for --for, by hub name or folder; else a small random Llama")
     options = parser.parse_args(argv)
+    if options.model and not options.job:
+        parser.error("--model needs --for")
+    if options.job:
+        if options.all or options.describe is not None:
+            parser.error("--for takes neither --all nor --describe")
+        gather = partial(job_ops.gather, options.job, options.model)
+        return run_listing("ops", options.json, gather, job_ops.render)
     if options.describe is None:
         return run_listing("ops", options.json, _gather, _in_full if options.all else _in_brief)
     if options.json or options.all:

@@ -9,12 +9,14 @@ from ds_accel._cli.listing import listing_parser, run_listing
 from ds_accel._discovery import label, registry
 from ds_accel.commands import table
 
+_MOST_NAMES = 4
+
 
 def main(argv: Sequence[str]) -> int:
-    return run_listing("plugins", listing_parser("plugins").parse_args(argv).json, _gather, _render)
+    return run_listing("plugins", listing_parser("plugins").parse_args(argv).json, gather, render)
 
 
-def _gather() -> dict[str, Any]:
+def gather() -> dict[str, Any]:
     return {
         "plugins": [
             {
@@ -33,7 +35,7 @@ def _gather() -> dict[str, Any]:
     }
 
 
-def _render(report: dict[str, Any]) -> str:
+def render(report: dict[str, Any]) -> str:
     if not report["plugins"]:
         return "No plugins are installed: the core runs on the host, with reference kernels."
     rows = [{**row, "detail": row["reason"] or _provides(row)} for row in report["plugins"]]
@@ -42,4 +44,6 @@ def _render(report: dict[str, Any]) -> str:
 
 def _provides(row: dict[str, Any]) -> str:
     kinds = [kind for kind in ("devices", "declares", "ops", "commands") if row[kind]]
-    return "; ".join(f"{kind}: {', '.join(row[kind])}" for kind in kinds)
+    # A long list of ops would not fit on a line; --json and `ds-accel ops` have their names.
+    counted = {kind for kind in ("declares", "ops") if len(row[kind]) > _MOST_NAMES}
+    return "; ".join(f"{k}: {len(row[k]) if k in counted else ', '.join(row[k])}" for k in kinds)

@@ -31,17 +31,21 @@ def check(plugin: str | None = None, *, simulate: bool = False) -> Report:
     With `simulate`, kernels get host tensors whatever their device, for an interpreter or a fake
     driver to serve, and the results say so.
     """
-    plugins = [found for found in registry().plugins if plugin in (None, found.name)]
-    if plugin is not None and not plugins:
-        installed = ", ".join(found.name for found in registry().plugins) or "none"
-        raise ConfigurationError(f"no plugin is named {plugin!r}; installed: {installed}")
     results = []
     with torch.random.fork_rng([]):
-        for found in plugins:
+        for found in plugins_named(plugin):
             for subject, name, status, detail in _check_plugin(found, simulate):
                 where: Any = "simulated" if simulate and subject != "packaging" else "hardware"
                 results.append(Result(found.name, subject, name, status, where, detail))
     return Report(results)
+
+
+def plugins_named(name: str | None) -> list[Plugin]:
+    plugins = [found for found in registry().plugins if name in (None, found.name)]
+    if name is not None and not plugins:
+        installed = ", ".join(found.name for found in registry().plugins) or "none"
+        raise ConfigurationError(f"no plugin is named {name!r}; installed: {installed}")
+    return plugins
 
 
 def assert_conforms(plugin: str, *, simulate: bool = False) -> Report:
@@ -56,9 +60,9 @@ def _check_plugin(plugin: Plugin, simulate: bool) -> Iterator[Finding]:
     if plugin.status != "active":
         yield "packaging", "loads", "failed", plugin.reason
         return
-    yield _attempt("packaging", "light import", partial(_packaging.light_import, plugin))
+    yield attempt("packaging", "light import", partial(_packaging.light_import, plugin))
     for device in plugin.devices:
-        yield _attempt("packaging", "honest probe", partial(_packaging.honest_probe, device))
+        yield attempt("packaging", "honest probe", partial(_packaging.honest_probe, device))
         yield from _check_device(device, simulate)
     yield from _check_wrappers(plugin, simulate)
     for contract in plugin.contracts:
@@ -73,10 +77,10 @@ def _check_device(offer: DeviceOffer, simulate: bool) -> Iterator[Finding]:
         yield _unusable(subject, probe)
         return
     for name in _accelerator.CASES:
-        yield _attempt(subject, name, partial(_run_on_device, name, offer, [], simulate))
+        yield attempt(subject, name, partial(_run_on_device, name, offer, [], simulate))
     if offer.device_type != "cpu" and not simulate:
-        yield _attempt(subject, "collectives", partial(_packaging.collectives, offer))
-        if _attempt("", "", lambda: get_accelerator(offer.name).device())[2] == "passed":
+        yield attempt(subject, "collectives", partial(_packaging.collectives, offer))
+        if attempt("", "", lambda: get_accelerator(offer.name).device())[2] == "passed":
             yield from _check_references(offer)
 
 
@@ -85,7 +89,7 @@ def _check_references(offer: DeviceOffer) -> Iterator[Finding]:
     kernels = [kernel for plugin in registry().active for kernel in plugin.kernels]
     served = {label(k.op, k.format) for k in kernels if k.device_type == offer.device_type}
     for key in sorted(registry().contracts.keys() - served):
-        if _attempt("", "", partial(_load_with_cases, key))[2] == "failed":
+        if attempt("", "", partial(_load_with_cases, key))[2] == "failed":
             continue  # its own plugin's check says so
         op = declared(key)
         for name, case in cases_of(op).items():
@@ -94,7 +98,7 @@ def _check_references(offer: DeviceOffer) -> Iterator[Finding]:
             theirs = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
             with warnings.catch_warnings():  # one reference may call another op
                 warnings.simplefilter("ignore", FallbackWarning)
-                finding = _attempt(f"references on {offer.name}", f"{key}: {name}", ours)
+                finding = attempt(f"references on {offer.name}", f"{key}: {name}", ours)
             yield _unless_at_fault(finding, theirs, "the op's own reference")
 
 
@@ -112,19 +116,19 @@ def _check_wrappers(plugin: Plugin, simulate: bool) -> Iterator[Finding]:
     for owner, offer in device_offers() if checks else ():
         for name in checks if run_probe(offer.probe).state == "ready" else ():
             subject, run = f"wrapper on {offer.name}", partial(_run_on_device, name, offer)
-            finding = _attempt(subject, name, partial(run, [plugin.name], simulate))
+            finding = attempt(subject, name, partial(run, [plugin.name], simulate))
             yield _unless_at_fault(finding, partial(run, [], simulate), f"plugin {owner!r} alone")
 
 
 def _check_contract(offer: OpOffer) -> Iterator[Finding]:
     subject = f"op {(key := label(offer.name, offer.format))}"
-    yield (finding := _attempt(subject, "loads", partial(_load_with_cases, key)))
+    yield (finding := attempt(subject, "loads", partial(_load_with_cases, key)))
     if finding[2] == "passed":
         op = declared(key)
         for dtype in op.checked:
             for name, case in cases_of(op).items():
                 run = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
-                yield _attempt(_subject(op, REFERENCE, dtype), name, run)
+                yield attempt(_subject(op, REFERENCE, dtype), name, run)
 
 
 def _load_with_cases(name: str) -> Op:
@@ -165,7 +169,7 @@ def _check_dtype(
     for name, case in cases_of(op).items():
         ours = partial(_run_case, op, offer.name, simulate, partial(case, device, dtype))
         theirs = partial(_run_case, op, REFERENCE, False, partial(case, _HOST, dtype))
-        yield _unless_at_fault(_attempt(subject, name, ours), theirs, "the op's own reference")
+        yield _unless_at_fault(attempt(subject, name, ours), theirs, "the op's own reference")
 
 
 def _subject(op: Op, kernel: str, dtype: torch.dtype) -> str:
@@ -181,7 +185,7 @@ def _run_case(op: Op, kernel: str, simulate: bool, case: Callable[[], None]) -> 
 def _unless_at_fault(finding: Finding, baseline: Callable[[], None], what: str) -> Finding:
     """A failure is not this plugin's if the check also fails without it."""
     subject, name, status, _ = finding
-    if status == "failed" and (theirs := _attempt(subject, name, baseline))[2] == "failed":
+    if status == "failed" and (theirs := attempt(subject, name, baseline))[2] == "failed":
         return subject, name, "not run", f"{what} fails this check: {theirs[3]}"
     return finding
 
@@ -201,7 +205,7 @@ def _unusable(subject: str, probe: Probe) -> Finding:
     return subject, "all", "failed" if probe.state == "broken" else "not run", probe.reason
 
 
-def _attempt(subject: str, name: str, case: Callable[[], object]) -> Finding:
+def attempt(subject: str, name: str, case: Callable[[], object]) -> Finding:
     try:
         case()
     except ContractError as error:

@@ -10,7 +10,10 @@ def ds_commands() -> list[Command]:
         "chat": "talk with a language model in the terminal",
         "serve": "serve a language model over HTTP, in OpenAI's protocol",
     }
+    samples = {"serve": "ds_infer._cli.samples:jobs"}
     return [
-        Command(name=name, help=summary, load=f"ds_infer._cli.options:{name}")
+        Command(
+            name=name, help=summary, load=f"ds_infer._cli.options:{name}", samples=samples.get(name)
+        )
         for name, summary in summaries.items()
     ]

@@ -10,8 +10,11 @@ def ds_contracts() -> list[OpOffer]:
 
 @hookimpl
 def ds_commands() -> list[Command]:
+    samples = {"finetune": "ds_train._cli.samples:jobs"}
     return [
-        Command(name=name, help=summary, load=f"ds_train._cli.{name}:main")
+        Command(
+            name=name, help=summary, load=f"ds_train._cli.{name}:main", samples=samples.get(name)
+        )
         for name, summary in {
             "train": "train a small model, and report the kernel, speed and where the time went",
             "finetune": "fine-tune a pretrained language model on text or chats, and export it",

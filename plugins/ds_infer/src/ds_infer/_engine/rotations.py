@@ -26,7 +26,10 @@ class Rotations:
 
     def __init__(self, base: Any, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._module = copy.deepcopy(base.rotary_emb) if decoder.rotary_kinds else None
+        self._module: Any = None
+        if decoder.rotary_kinds:  # a deep copy of a tensor needs storage, which some devices lack
+            clones = {id(buffer): buffer.clone() for buffer in base.rotary_emb.buffers()}
+            self._module = copy.deepcopy(base.rotary_emb, clones)
         given = getattr(base.config, "rope_parameters", None) or {}
         kinds = [given[kind[0]] if kind else given for kind, _ in decoder.rotary_kinds]
         is_dynamic = any("dynamic" in kind.get("rope_type", "") for kind in kinds)

@@ -97,6 +97,7 @@ class Report:
             self._say(f"  {name:<11}{spent:7.2f} s {spent / sum(seconds.values()):6.1%}")
         if self._speaks and self._options.json:
             results = {"held_out_loss": self.losses, "held_out_accuracy": self._accuracy}
+            results |= {"dtype": self._options.dtype, "optimizer": self._options.optimizer}
             timing = {f"{unit}_per_second": speed, "seconds": seconds, "peak_memory_bytes": peak}
             print(json.dumps({**self._heading, **results, **self._results, **timing}, indent=2))
         if self._speaks and self._options.plot:
