@@ -72,6 +72,7 @@ bench: install $(VENV)/.bench $(VENV)/llama-avx2 $(VENV)/llama-source
 	$(BIN)/python benchmarks/integer_quality.py
 	$(BIN)/python benchmarks/adam.py
 	$(BIN)/python benchmarks/adam.py --workloads lean --avx2
+	if command -v clang; then $(BIN)/python benchmarks/compilers.py; fi
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py

@@ -35,7 +35,7 @@ def gcc_for(machine: str) -> str:
 def build_native(machine: str, compiler: str, out: Path) -> None:
     """From the sdist, which proves it complete.
 
-    zig links against an old glibc. gcc compiles, since zig's clang made the kernels 2-4x slower.
+    zig links against an old glibc. gcc compiles, as it does for the tests.
     """
     helpers = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True).strip()
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.{GLIBC}"]

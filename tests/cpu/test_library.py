@@ -1,4 +1,5 @@
 import platform
+import sys
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import ds_accel
 from ds_accel import ConfigurationError, DeviceError, ops
 from ds_cpu import _library
-from support.processes import run, run_python
+from support.processes import ROOT, require_programs, run, run_python
 
 
 @pytest.mark.parametrize("variant", _library.runnable_variants())
@@ -68,3 +69,17 @@ def test_usable_and_native_dtypes_are_different_answers():
         print(torch.bfloat16 in cpu.supported_dtypes(), torch.bfloat16 in cpu.native_dtypes())
     """
     assert run_python(source, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "True False\n"
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_a_clang_build_conforms(tmp_path):
+    require_programs("clang")
+    run([sys.executable, ROOT / "plugins/ds_cpu/hatch_build.py", tmp_path / "clang.so"], CC="clang")
+    source = f"""
+        from ds_accel import conformance
+        from ds_cpu import _library
+        _library.PATH = {str(tmp_path / "clang.so")!r}
+        print(conformance.check("cpu").problems(), _library.library()._name)
+    """
+    assert run_python(source).stdout == f"[] {tmp_path / 'clang.so'}\n"

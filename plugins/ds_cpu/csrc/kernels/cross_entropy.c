@@ -39,7 +39,10 @@ DS_INLINE void forward_row(ds_cross_entropy_args a, int dtype, int64_t row) {
 
 static void forward_rows(const void *args, int64_t row, int64_t end) {
     const ds_cross_entropy_args a = *(const ds_cross_entropy_args *)args;
-    for (; row < end; row++) FOR_DTYPE(a.dtype, D, forward_row(a, D, row))
+    ds_cross_entropy_args uncapped = a; /* as a constant, 0 takes the cap's test out of the loops */
+    uncapped.softcap = 0;
+    for (; row < end; row++)
+        FOR_DTYPE(a.dtype, D, if (a.softcap) forward_row(a, D, row); else forward_row(uncapped, D, row))
 }
 
 DS_ENTRY(cross_entropy_forward, ds_cross_entropy_args) {

@@ -22,17 +22,18 @@ DS_STRUCT(ds_experts_args,
 static void route_row(const ds_routing_args *a, int64_t row) {
     float logits[a->experts + LANES], *shares = a->shares + row * a->top_k;
     int32_t *chosen = a->chosen + row * a->top_k;
-    char is_taken[a->experts];
-    memset(is_taken, 0, sizeof is_taken);
-    EACH_VECTOR(a->experts, put(logits, at, load(a->logits, a->dtype, row * a->experts + at, count)));
+    float ranks[a->experts + LANES]; /* NaN once an expert is taken, which no comparison then picks */
+    EACH_VECTOR(a->experts, {
+        const vec x = load(a->logits, a->dtype, row * a->experts + at, count);
+        put(logits, at, x), put(ranks, at, choose(first_lanes(count), at_most(x, splat(INFINITY)), splat(NAN)));
+    });
     for (int64_t place = 0; place < a->top_k; place++) {
-        int32_t best = -1;
-        float highest = 0;
-        for (int32_t expert = 0; expert < a->experts; expert++) {
-            float rank = logits[expert] == logits[expert] ? logits[expert] : INFINITY;
-            if (!is_taken[expert] && (best < 0 || rank > highest)) best = expert, highest = rank;
-        }
-        is_taken[chosen[place] = best] = 1;
+        vec highest = splat(-INFINITY);
+        int64_t at = 0;
+        for (; at < a->experts; at += LANES) highest = at_least(get(ranks, at), highest);
+        highest = splat(lane_max(highest));
+        for (at = 0; !lane_bits(get(ranks, at) == highest);) at += LANES;
+        ranks[chosen[place] = at + __builtin_ctz(lane_bits(get(ranks, at) == highest))] = NAN;
     }
     float top = logits[chosen[0]], total = 0;
     vec sum = {0};

@@ -142,8 +142,7 @@ DS_INLINE void multiply_words(int form, float (*sums)[TOKENS], int64_t row,
 #pragma GCC unroll 2
         for (int64_t k = at; k < ds_min(at + 16, depth); k++) {
             vec first = get(x, k * TILE), second = get(x, k * TILE + LANES);
-#pragma GCC unroll 12
-            for (int n = 0; n < PANEL; n++) {
+            UNROLLED for (int n = 0; n < PANEL; n++) {
                 vec weight = splat_word(&panel[n][k]);
                 low[n] = multiply_add(form, first, weight, low[n]);
                 high[n] = multiply_add(form, second, weight, high[n]);

@@ -33,18 +33,14 @@ DS_INLINE float lane_sum(vec x) {
 }
 
 DS_INLINE float lane_max(vec x) {
-    float most = x[0];
-    for (int lane = 1; lane < LANES; lane++)
-        most = x[lane] > most || x[lane] != x[lane] ? x[lane] : most;
-    return most;
+    UNROLLED for (int width = LANES; width > 1; width /= 2) x = maximum(zip(x, x, 0), zip(x, x, 1));
+    return x[0];
 }
 
 /* Lane i of the result is the sum of x[i]. It overwrites x. */
 DS_INLINE vec lane_sums(vec x[LANES]) {
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-        for (int k = 0; k < half; k++) x[k] = zip(x[k], x[k + half], 0) + zip(x[k], x[k + half], 1);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int k = 0; k < half; k++) x[k] = zip(x[k], x[k + half], 0) + zip(x[k], x[k + half], 1);
     return x[0];
 }
 
@@ -63,13 +59,10 @@ DS_INLINE void transpose(vec x[LANES]) {
     }
     return;
 #endif
-#pragma GCC unroll 4
-    for (int round = 1; round < LANES; round *= 2) {
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {
         vec zipped[LANES];
-#pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++) zipped[k] = zip(x[k / 2], x[k / 2 + LANES / 2], k % 2);
-#pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++) x[k] = zipped[k];
+        UNROLLED for (int k = 0; k < LANES; k++) zipped[k] = zip(x[k / 2], x[k / 2 + LANES / 2], k % 2);
+        UNROLLED for (int k = 0; k < LANES; k++) x[k] = zipped[k];
     }
 }
 

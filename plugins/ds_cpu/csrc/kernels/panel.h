@@ -10,8 +10,7 @@ DS_INLINE void multiply_panel(int form, vec sums[PANEL][2], const float *words, 
                               int64_t by_depth, const float *tile, int64_t depth) {
     for (int64_t k = 0; k < depth; k++, words += by_depth) {
         vec low = get(tile, k * TILE), high = get(tile, k * TILE + LANES);
-#pragma GCC unroll 8
-        for (int n = 0; n < PANEL; n++) {
+        UNROLLED for (int n = 0; n < PANEL; n++) {
             vec word = splat_word(words + n * by_sum);
             sums[n][0] = multiply_add(form, low, word, sums[n][0]);
             sums[n][1] = multiply_add(form, high, word, sums[n][1]);

@@ -41,9 +41,9 @@ DS_INLINE void place_heads(const ds_rotary_args *a, int dtype, int part, int64_t
         int64_t column = (head * a->parts + part % a->parts) * head_dim;
         int64_t from = row * heads * a->parts * head_dim + column;
         int64_t to = part == QUERY ? row * heads + head : (block * heads + head) * a->block_size + slot;
-        EACH_VECTOR(head_dim, {
-            vec sum = load(source, dtype, from + at, count) + load_or_zero(bias, dtype, column + at, count);
-            store(x, DS_F32, at, LANES, sum);
+        EACH_VECTOR(head_dim, store(x, DS_F32, at, LANES, load(source, dtype, from + at, count)));
+        if (bias) EACH_VECTOR(head_dim, {
+            store(x, DS_F32, at, LANES, load(x, DS_F32, at, LANES) + load(bias, dtype, column + at, count));
         });
         if (weight) normalize(a, dtype, weight, x);
         if (a->rotation && part != VALUE) rotate(a, row, x);

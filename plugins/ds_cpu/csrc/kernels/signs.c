@@ -58,8 +58,7 @@ DS_INLINE void average_word(ds_signs_run r, uvec own_bit, int dtype, int64_t at,
     for (int64_t row = 0; row < r.rows; row++) {
         uint64_t word = load_word(r.bits + row * r.row_bytes, at, count);
         vec weight = splat(r.scales[row]);
-#pragma GCC unroll 16
-        for (int k = 0; k < 64; k += LANES) { /* a clear bit flips the sign */
+        UNROLLED for (int k = 0; k < 64; k += LANES) { /* a clear bit flips the sign */
             uvec half = (uvec){0} + (uint32_t)(word >> (k & 32));
             uvec is_clear = (uvec)((half & own_bit << (k & 31)) == 0);
             sums[k / LANES] += (vec)((uvec)weight ^ is_clear << 31);

@@ -20,7 +20,14 @@
 #define REGISTERS 16
 #endif
 
+/* Unrolls the whole loop, so that the arrays which it indexes stay in registers. Given a count, older
+ * clangs unroll in part before inlining has shown the loop's length, and the arrays stay in memory. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
