@@ -6,6 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ds_accel import ops
 from ds_accel.optim import FusedAdam, FusedAdamW
@@ -117,6 +121,22 @@ def test_groups_and_schedulers(adam_kernel):
         twins.run(1)
         for scheduler in schedulers:
             scheduler.step()
+
+
+def test_every_kind_of_hook_and_the_profiler_see_a_step():
+    param = torch.ones(3, requires_grad=True)
+    param.grad, optimizer, calls = torch.ones(3), FusedAdamW([param]), []
+    optimizer.step()
+    for register in (
+        *(optimizer.register_step_pre_hook, optimizer.register_step_post_hook),
+        *(register_optimizer_step_pre_hook, register_optimizer_step_post_hook),
+    ):
+        with register(lambda *_: calls.append(int(optimizer.state[param]["step"]))):
+            optimizer.step()
+    assert calls == [1, 3, 3, 5]
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#FusedAdamW.step" in [event.name for event in profile.events()]
 
 
 def test_closures_and_hooks():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_, is_not
 from types import NoneType
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from ds_accel.optim import _sharding, _state
 from ds_accel.optim._batch import Active
 from ds_accel.optim._clipping import Clipping
+from ds_accel.optim._internals import step_is_watched
 from ds_accel.optim._planner import Planner
 from ds_accel.optim._rule import Offload, UpdateRule
 from ds_accel.optim._step import Squares, check_scaling, run_step
@@ -80,6 +82,18 @@ class FusedOptimizer(Clipping, Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         _zero_grad(self, set_to_none)
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+        """torch wraps `step` with this. Its profiler range alone is a tenth of a small step."""
+        watched = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_watched = torch.compiler.is_compiling() or step_is_watched(self)
+            return (watched if is_watched else func)(self, *args, **kwargs)
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if torch.compiler.is_compiling():  # raw pointers cannot be traced
             return torch.compiler.disable(self._step)(closure)
@@ -116,7 +130,9 @@ class FusedOptimizer(Clipping, Optimizer):
         if _sharding.any_dtensor(params):
             grads = list(map(_sharding.local_gradient, grads, params))
         states: list[Any]
-        if 2 * len(params) > len(self.state):  # a tensor's hash runs in Python, and `id` does not
+        if len(params) == len(self.state) and all(map(is_, params, self.state)):
+            states = list(self.state.values())
+        elif 2 * len(params) > len(self.state):  # a tensor's hash runs in Python, and `id` does not
             by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))
             states = list(map(by_id.get, map(id, params), repeat({})))
         else:

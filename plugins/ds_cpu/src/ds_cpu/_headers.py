@@ -22,7 +22,7 @@ def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool] | None:
     if not (fields := _fixed_fields()):
         return None
     types, capacity = list(map(type, tensors)), sum(_FIXED_FACTS + 2 * t.ndim for t in tensors)
-    table, facts = Table(list(map(id, types))), Table([0] * capacity)
+    table, facts = Table(list(map(id, types))), Table(capacity)
     packed = structure("ds_headers_args").pack(
         types=table, count=len(types), facts=facts, capacity=capacity, **fields
     )
@@ -41,7 +41,7 @@ def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool] | None:
 def addresses(tensors: Sequence[Tensor]) -> Table:
     are_tensors = all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
     if are_tensors and (fields := _fixed_fields()):
-        count, table = len(tensors), Table([0] * len(tensors))
+        count, table = len(tensors), Table(len(tensors))
         packed = structure("ds_headers_args").pack(
             types=None, count=count, facts=table, capacity=count, **fields
         )

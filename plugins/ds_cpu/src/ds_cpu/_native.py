@@ -72,10 +72,12 @@ class Native:
 
 
 class Table:
-    """Addresses or counts, for a pointer field."""
+    """Addresses or counts, for a pointer field. A single number makes as many zeros."""
 
-    def __init__(self, numbers: Sequence[int]) -> None:
-        self.memory = bytearray(struct.pack(f"{len(numbers)}Q", *numbers))
+    def __init__(self, numbers: Sequence[int] | int) -> None:
+        self.memory = bytearray(
+            8 * numbers if isinstance(numbers, int) else struct.pack(f"{len(numbers)}Q", *numbers)
+        )
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def data_ptr(self) -> int:
