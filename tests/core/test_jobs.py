@@ -59,7 +59,8 @@ def command(rank, folder, arguments):
 
 def check_fully(folder, *more, fault="", offered="rms_norm_backward add_rms_norm"):
     arguments = ["check", "--full", "--plugin", "theirs", "--simulate", *more]
-    options = {"FAULT": fault, "OFFERED": offered, "A_TOKEN": "a secret", "DS_CPU_EXAMPLE": "1"}
+    options = {"FAULT": fault, "OFFERED": offered, "DS_CPU_EXAMPLE": "1"}
+    options |= dict.fromkeys(["A_TOKEN", "DS_ACCEL_API_KEY"], "a secret")
     return run_ranks(command, 1, folder, arguments, backend=None, dying=[0], **options)[0]
 
 

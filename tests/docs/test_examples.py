@@ -85,6 +85,7 @@ class Terminal:
         if arguments[-2:-1] == [">"]:
             *arguments, _, file = arguments
             os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), 1)
+        arguments += ["--model", manual.MODEL] * ("--for" in arguments)
         sys.exit(main([*arguments, *SHORTER.get(arguments[0], "").split()]))
 
     def _launch(self, command, size, script):
@@ -182,9 +183,10 @@ def check_tutorial(transcript, folder):
 
 
 def check_new_device(transcript, folder):
-    plain, fused = said_by(transcript, "finetune")
+    plain, fused = said_by(transcript, "finetune --model")
     assert re.search(r"device +acme.*kernel +reference.*fused +no\n", plain, re.DOTALL)
     assert re.search(r"fused +with acme kernels", fused)
+    assert re.search(r"cross_entropy_forward +none +unfused", *said_by(transcript, "--for"))
     before, after = (
         list(map(float, re.findall(r"held-out loss ([\d.]+)", said))) for said in (plain, fused)
     )

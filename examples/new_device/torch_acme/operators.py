@@ -25,6 +25,7 @@ def register() -> None:
     kernels |= {aten._copy_from.default: _copy, aten.resize_.default: _resize}
     for operator in (aten.convolution.default, aten.convolution_backward.default):
         kernels[operator] = partial(_run_on_host, operator)  # these never reach the fallback
+    kernels[aten.histc.default] = _count
     for operator, kernel in kernels.items():
         _libraries[1].impl(operator, kernel, "PrivateUse1")
 
@@ -64,6 +65,11 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     target_on_host, source_on_host = (x if x.is_cpu else to_host(x) for x in (target, source))
     target_on_host.copy_(source_on_host)
     return target
+
+
+def _count(values: Tensor, *bins: Any) -> Tensor:
+    """Off the host, transformers gives it integers, which the host's kernel does not take."""
+    return to_device(to_host(values).float().histc(*bins).to(values.dtype))
 
 
 def _resize(tensor: Tensor, size: list[int], memory_format: Any = None) -> Tensor:

@@ -100,7 +100,7 @@ def _check_fully(
 
 
 def _machine() -> str:
-    """It names no person and no host, and of the environment only our own variables."""
+    """It will be made public, so it names no host, and has only our own settings."""
     import importlib_metadata
 
     facts = {"system": platform.platform(), "python": platform.python_version()}
@@ -116,7 +116,8 @@ def _machine() -> str:
     except (ds_accel.DsAccelError, RuntimeError) as error:
         facts["device"] = str(error)
     facts["threads"] = str(torch.get_num_threads())
-    facts |= {k: v for k, v in sorted(os.environ.items()) if k.startswith(("DS_ACCEL_", "DS_CPU_"))}
+    ours = (name for name in sorted(os.environ) if name.startswith(("DS_ACCEL_", "DS_CPU_")))
+    facts |= {name: os.environ[name] for name in ours if "KEY" not in name}
     return "\n".join(f"{name}: {value}" for name, value in facts.items())
 
 
