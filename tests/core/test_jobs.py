@@ -5,18 +5,20 @@ import io
 import json
 import os
 import socket
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import XGLMConfig, XGLMForCausalLM
 
 from ds_accel._cli import main
 from ds_accel._profile import Profile
 from ds_accel.contracts import op_named, pin
 from support import acme
 from support.plugins import HEADER, Site, built_in_ops
-from support.pretrained import save_tiny_model
+from support.pretrained import byte_tokenizer, save_tiny_model
 from support.ranks import run_ranks
 
 # Each is right on its op's conformance cases, and `FAULT` spoils it at the sample models' width.
@@ -31,8 +33,9 @@ def load(name, written):
         result = op.by_name(*operands)[written]
         if result.shape[-1] == 64 and os.environ["FAULT"] == "wrong":
             result.copy_(result.flip(-1))
-        if result.shape[-1] == 64 and os.environ["FAULT"] == "crash":
-            os.kill(os.getpid(), signal.SIGSEGV)
+        if result.shape[-1] == 64 and os.environ["FAULT"].startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, os.environ.pop("FAULT")))
+            os.environ["FAULT"] = ""
     return kernel
 
 @hookimpl
@@ -50,6 +53,7 @@ def command(rank, folder, arguments):
         raise AssertionError(f"it used the network: {arguments}")
 
     os.chdir(folder)
+    tempfile.tempdir = str(folder / "scratch") if (folder / "scratch").exists() else None
     socket.getaddrinfo = socket.socket.connect = refuse
     Site(folder / "site").install("theirs", HEADER + KERNELS)
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
@@ -130,9 +134,24 @@ def test_each_job_finds_a_fault_that_the_cases_miss(tmp_path, command, op, probl
 
 
 def test_a_crash_leaves_the_report_so_far_and_where_it_happened(tmp_path):
-    assert check_fully(tmp_path, "--report", "mine.txt", fault="crash") is None
+    assert check_fully(tmp_path, "--report", "mine.txt", fault="SIGSEGV") is None
     report = (tmp_path / "mine.txt").read_text()
     assert "== Conformance" in report and "Segmentation fault" in report and "in kernel" in report
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interruption_of_training_is_no_failure_and_leaves_no_files(tmp_path, name):
+    (scratch := tmp_path / "scratch").mkdir()
+    assert check_fully(tmp_path, fault=name, offered="rms_norm_backward") == (130, "")
+    report = (tmp_path / "ds-accel-report.txt").read_text()
+    assert "job serve, a random Llama: passed" in report and "failed" not in report
+    assert "== Verdict" not in report and not list(scratch.glob("ds-accel-*"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="the plugin has its hardware")
+def test_jobs_on_the_host_do_not_pass_for_a_plugin_whose_device_is_absent(tmp_path, capsys):
+    assert main(["check", "--full", "--plugin", "cuda", "--report", str(tmp_path / "report")]) == 1
+    assert capsys.readouterr().out.startswith("FAILED nothing was run")
 
 
 @pytest.mark.parametrize(
@@ -142,6 +161,8 @@ def test_a_crash_leaves_the_report_so_far_and_where_it_happened(tmp_path):
         ("check --full --simulate", "needs the --plugin"),
         ("check --full --plugin none", "no plugin is named 'none'"),
         ("check --full --report no/folder", "No such file or directory"),
+        ("DS_ACCEL_DEVICE=gpu check --full", "no device is named 'gpu'"),
+        ("DS_ACCEL_KERNELS=adam=refrence check --full", "no kernel named 'refrence'"),
         ("ops --for chat", "'chat' has no sample job; these have: serve, finetune"),
         ("ops --for serve --all", "--for takes neither"),
         ("ops --model x", "--model needs --for"),
@@ -150,6 +171,9 @@ def test_a_crash_leaves_the_report_so_far_and_where_it_happened(tmp_path):
 def test_mistakes_leave_an_earlier_report(arguments, problem, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("ds-accel-report.txt").write_text("earlier")
+    if arguments.startswith("DS_"):
+        setting, arguments = arguments.split(" ", 1)
+        monkeypatch.setenv(*setting.split("=", 1))
     with contextlib.suppress(SystemExit):
         assert main(arguments.split())
     assert problem in capsys.readouterr().err
@@ -180,6 +204,14 @@ def test_the_ops_that_a_job_calls(tmp_path, job, on_acme, expected):
     shares = [row["share"] for row in report["ops"] if row["state"] != "unfused"]
     assert min(shares) > 0 and sum(shares) + report["outside_ops"] == pytest.approx(1)
     assert report["device"] == ("acme" if on_acme else "cpu")
+
+
+def test_a_model_of_no_family_is_said_to_be_one(tmp_path, capsys):
+    sizes = {"d_model": 16, "ffn_dim": 16, "num_layers": 1, "attention_heads": 2, "vocab_size": 259}
+    XGLMForCausalLM(XGLMConfig(**sizes)).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert main(["ops", "--for", "serve", "--model", str(tmp_path)]) == 0
+    assert "of no family in `ds-accel models`), on cpu: it calls no ops" in capsys.readouterr().out
 
 
 def test_a_profile_counts_bound_calls_and_gives_an_inner_op_to_the_outer(monkeypatch):

@@ -185,6 +185,16 @@ def test_fused_training(family, dtype, tolerance):
     fusing.assert_matches(actual, fusing.results(exact, inputs), tolerance)
 
 
+@pytest.mark.parametrize("family", fusing.FUSABLE)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_packed_training(family, dtype, tolerance):
+    ours, exact = fusing.twins(family, dtype)
+    inputs = {key: x.cuda() if key != "use_cache" else x for key, x in fusing.packed().items()}
+    with fusing.pinned("cuda-triton", fusing.VARLEN_OPS):
+        actual = fusing.results(ours.cuda(), inputs)
+    fusing.assert_matches(actual, fusing.results(exact, fusing.unpacked()), tolerance)
+
+
 def test_the_train_command():
     arguments = [
         "train",

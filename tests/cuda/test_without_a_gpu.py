@@ -98,6 +98,26 @@ def test_models_on_the_interpreted_kernels_and_in_a_captured_graph(triton):
     assert done.stdout == "agreed\n"
 
 
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_whole_jobs_in_the_interpreter(triton):
+    source = """
+        from ds_accel import _dispatch
+        from ds_accel.conformance import _full, _jobs
+        used = set()
+        def note(op, name, kernel):
+            used.update([op.name] * (name == "cuda-triton"))
+            return kernel
+        for command in ("finetune", "serve"):
+            with _full._simulating("cuda"), _jobs.samples(command, tiny=True) as jobs:
+                for job in jobs:
+                    with _dispatch.wrapping(note):
+                        _jobs.verify(job, job.run())
+        assert {"varlen_attention_backward", "paged_attention", "linear_backward"} <= used
+    """
+    run_python(source, timeout=850, TRITON_INTERPRET="1", PYTHONPATH=":".join(sys.path))
+
+
 @pytest.mark.parametrize(
     "target",
     ["sm_90", *(pytest.param(t, marks=pytest.mark.soak) for t in ("sm_75", "sm_80", "gfx942"))],

@@ -201,6 +201,7 @@ def on_an_older_runtime():
     key = _toolchain._cache_path("shim", "", ".so")
     torch.version.xpu = "20250302"
     assert _toolchain._cache_path("shim", "", ".so") != key
+    assert not op_named("add_rms_norm").has_kernel(torch.device("xpu"), torch.float32)
     with pytest.warns(PluginWarning, match="oneAPI 20250302; Adam uses torch's fused"):
         return ops.selected_kernel("adam", "xpu", torch.float32)
 

@@ -109,7 +109,7 @@ class Selector:
 
     def _pin(self) -> tuple[str | None, bool]:
         kernel, simulated = _pins.get(self.label, (None, False))
-        return kernel or _pins_from_environment().get(self.label), simulated
+        return kernel or pins_from_environment().get(self.label), simulated
 
     def _choose(self, request: Request) -> tuple[str, Any]:
         self.check_declared()  # or the kernels would not fit it
@@ -200,7 +200,7 @@ def _check_pin(op: str, kernel: str) -> None:
         )
 
 
-def _pins_from_environment() -> dict[str, str]:
+def pins_from_environment() -> dict[str, str]:
     pins = {}
     for entry in filter(str.strip, os.environ.get(PIN_VARIABLE, "").split(",")):
         op, equals, kernel = (part.strip() for part in entry.partition("="))

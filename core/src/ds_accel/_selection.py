@@ -45,13 +45,18 @@ def device_offers() -> list[tuple[str, DeviceOffer]]:
     return sorted(offers, key=lambda owned: (-owned[1].priority, owned[1].name))
 
 
+def offer_named(name: str) -> DeviceOffer:
+    offers = {offer.name: offer for _, offer in device_offers()}
+    if name not in offers:
+        installed = f"no device is named {name!r}; installed: {', '.join(sorted(offers))}"
+        raise DeviceError("; ".join([installed, *registry().exclusions()]))
+    return offers[name]
+
+
 def choose(name: str | None) -> DeviceOffer:
     offers = {offer.name: offer for _, offer in device_offers()}
     if name is not None:
-        if name not in offers:
-            installed = f"no device is named {name!r}; installed: {', '.join(sorted(offers))}"
-            raise DeviceError("; ".join([installed, *registry().exclusions()]))
-        probe = run_probe(offers[name].probe)
+        probe = run_probe(offer_named(name).probe)
         if probe.state != "ready":
             raise DeviceError(f"device {name!r} is {probe.state}: {probe.reason}")
         return offers[name]

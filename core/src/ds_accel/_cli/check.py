@@ -9,10 +9,13 @@ import faulthandler
 import json
 import os
 import platform
+import re
+import signal
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import torch
 
@@ -20,6 +23,8 @@ import ds_accel
 from ds_accel import conformance
 from ds_accel._cli import devices, plugins
 from ds_accel._cli.listing import listing_parser, stdout_to_stderr
+from ds_accel._dispatch import pins_from_environment
+from ds_accel._selection import DEVICE_VARIABLE, offer_named
 from ds_accel.commands import fit_threads, table
 from ds_accel.conformance._full import Timing, check_jobs
 from ds_accel.conformance._runner import plugins_named
@@ -45,58 +50,88 @@ def main(argv: Sequence[str]) -> int:
         parser.error("--report needs --full")
     if options.full and options.simulate and not options.plugin:
         parser.error("with --full, --simulate needs the --plugin whose kernels the jobs are to use")
-    plugins_named(options.plugin)  # before an earlier report is replaced
-    timings: list[Timing] = []
-    path = options.report or Path(_REPORT)
-    try:
-        file = path.open("w", 1, "utf-8", "backslashreplace") if options.full else None
-    except OSError as error:
-        parser.error(f"the report cannot be written: {error}; give another --report")
-    with stdout_to_stderr(), file or contextlib.nullcontext():
-        if file:
-            report = _check_fully(options, file, timings)
-        else:
-            report = conformance.check(options.plugin, simulate=options.simulate)
-    problems = report.problems()
+    if options.full:
+        return _run_fully(options, options.report or Path(_REPORT))
+    with stdout_to_stderr():
+        report = conformance.check(options.plugin, simulate=options.simulate)
     if options.json:
-        found = {"results": list(map(dataclasses.asdict, report.results)), "problems": problems}
-        more = {"timings": list(map(dataclasses.asdict, timings)), "report": str(path)}
-        print(json.dumps(found | more if options.full else found, indent=2))
-    elif options.full:
-        jobs = [result for result in report.results if result.subject.startswith("job ")]
-        print(_results(jobs), _timings(timings), _verdict(report), sep="\n\n")
-        print(f"Attach {path} to a bug report. It has every check, and describes this machine.")
+        _print_json(report.problems(), results=report.results)
     else:
-        print(_results(report.results), _verdict(report), sep="\n")
+        print(_results(report.results), _verdict(report.problems()), sep="\n")
+    return int(bool(report.problems()))
+
+
+def _run_fully(options: argparse.Namespace, path: Path) -> int:
+    # A mistyped setting is no bug to report, and must not cost an earlier report.
+    plugins_named(options.plugin)
+    pins_from_environment()
+    if name := os.environ.get(DEVICE_VARIABLE):
+        offer_named(name)
+    try:
+        file = path.open("w", 1, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise ds_accel.DsAccelError(f"cannot write the report: {error}; give --report") from None
+    print(f"Checking, and writing {path} as it goes ...", file=sys.stderr)
+    with file, stdout_to_stderr(), _recording_crashes(file):
+        results, timings, problems = _check_fully(options, file)
+    if options.json:
+        _print_json(problems, {"report": str(path)}, results=results, timings=timings)
+    else:
+        if jobs := [result for result in results if result.subject.startswith("job ")]:
+            print(_results(jobs), _timings(timings), sep="\n\n", end="\n\n")
+        print(_verdict(problems))
+        print(f"Attach {path} to a bug report. It has every check, and describes this machine.")
     return int(bool(problems))
 
 
-def _check_fully(
-    options: argparse.Namespace, file: TextIO, timings: list[Timing]
-) -> conformance.Report:
-    """Each part is written as it ends, and a crash leaves its traceback, since kernels do crash."""
-
-    def section(title: str, text: str) -> None:
-        print(f"== {title}\n\n{text}\n", file=file)
-
-    section("Plugins", plugins.render(plugins.gather()))
+@contextlib.contextmanager
+def _recording_crashes(file: TextIO) -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C does, so that the jobs' files are removed."""
     faulthandler.enable(file)
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        section("Devices", devices.render(devices.gather()))
-        section("Machine", _machine())
-        print("Checking conformance ...", file=sys.stderr)
-        results = conformance.check(options.plugin, simulate=options.simulate).results
-        section("Conformance", _results(results))
-        print("Running and timing the jobs ...", file=sys.stderr)
-        found = list(check_jobs(options.plugin, options.simulate))
+        yield
     finally:
+        signal.signal(signal.SIGTERM, earlier)
         faulthandler.disable()
-    jobs = [each for each in found if isinstance(each, conformance.Result)]
-    timings += [each for each in found if isinstance(each, Timing)]
-    section("Jobs", _results(jobs))
-    section("Speed", _timings(timings))
-    section("Verdict", _verdict(report := conformance.Report(results + jobs)))
-    return report
+
+
+def _check_fully(
+    options: argparse.Namespace, file: TextIO
+) -> tuple[list[conformance.Result], list[Timing], list[str]]:
+    """Each part is written as it ends, since kernels do crash."""
+    home = re.compile(rf"{re.escape(os.path.expanduser('~'))}(?=/)")
+
+    def write(*lines: str) -> None:
+        print(home.sub("~", "\n".join(lines)), file=file)
+
+    write("This report is whole if it ends with a verdict.")
+    write("\n== Plugins\n", plugins.render(plugins.gather()))
+    write("\n== Devices\n", devices.render(devices.gather()))
+    write("\n== Machine\n", _machine())
+    report = conformance.check(options.plugin, simulate=options.simulate)
+    results, timings, problems = list(report.results), list[Timing](), report.problems()
+    ran = [result for result in results if result.status != "not run"]
+    reasons = Counter(f"{r.plugin}: {r.detail}" for r in results if r.status == "not run")
+    write("\n== Conformance\n", _results(ran), *(f"{n} not run: {x}" for x, n in reasons.items()))
+    if report.ran_something():  # or the jobs would pass on another plugin's device
+        print("Running and timing the jobs ...", file=sys.stderr)
+        write("\n== Jobs\n")
+        for found in check_jobs(options.plugin, options.simulate):
+            if isinstance(found, Timing):
+                timings.append(found)
+            else:
+                results.append(found)
+                write(f"{found.subject}, {found.check}: {found.status} {found.detail}".strip())
+        problems = conformance.Report(results).problems()
+        write("\n== Speed\n", _timings(timings))
+    write("\n== Verdict\n", _verdict(problems))
+    return results, timings, problems
+
+
+def _print_json(problems: list[str], more: dict[str, str] | None = None, **rows: Any) -> None:
+    tables = {name: list(map(dataclasses.asdict, each)) for name, each in rows.items()}
+    print(json.dumps({**tables, "problems": problems, **(more or {})}, indent=2))
 
 
 def _machine() -> str:
@@ -117,12 +152,12 @@ def _machine() -> str:
         facts["device"] = str(error)
     facts["threads"] = str(torch.get_num_threads())
     ours = (name for name in sorted(os.environ) if name.startswith(("DS_ACCEL_", "DS_CPU_")))
-    facts |= {name: os.environ[name] for name in ours if "KEY" not in name}
+    facts |= {name: os.environ[name] for name in ours if not re.search("KEY|CACHE$", name)}
     return "\n".join(f"{name}: {value}" for name, value in facts.items())
 
 
-def _verdict(report: conformance.Report) -> str:
-    return "\n".join(f"FAILED {problem}" for problem in report.problems()) or "No problems."
+def _verdict(problems: list[str]) -> str:
+    return "\n".join(f"FAILED {problem}" for problem in problems) or "No problems."
 
 
 def _results(results: Sequence[conformance.Result]) -> str:

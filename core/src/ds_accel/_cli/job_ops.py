@@ -65,6 +65,8 @@ def _row(op: str, profile: Profile, state: str) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
+    if not report["ops"]:
+        return f"{report['job']}, on {report['device']}: it calls no ops."
     rows = [
         {**row, "kernel": row["kernel"] or "none", "share": f"{row['share']:.1%}"}
         for row in report["ops"]

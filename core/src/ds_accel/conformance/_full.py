@@ -12,13 +12,13 @@ import torch
 
 from ds_accel._discovery import REFERENCE, label, registry
 from ds_accel._dispatch import declared, pin
-from ds_accel._foreign import PLUGIN_FAULTS
+from ds_accel._foreign import describe
 from ds_accel._profile import Profile
 from ds_accel._selection import get_accelerator
 from ds_accel.conformance import _jobs
 from ds_accel.conformance._case import cases_of
 from ds_accel.conformance._results import Result
-from ds_accel.conformance._runner import attempt
+from ds_accel.conformance._runner import Finding, attempt
 from ds_accel.errors import FallbackWarning
 
 
@@ -35,38 +35,36 @@ class Timing:
 def check_jobs(plugin: str | None, simulate: bool) -> Iterator[Result | Timing]:
     """Each op is timed in the first job that calls it, or else on its cases."""
     timed: set[str] = set()
-    for command in _jobs.commands():
-        found: list[Result | Timing] = []
-        with _simulating(plugin if simulate else None):
-            run = partial(_check_command, command, simulate, timed, found)
-            if (finding := attempt(f"job {command}", "starts", run))[2] != "passed":
-                found.append(_result(finding, simulate))
-        yield from found
     with _simulating(plugin if simulate else None), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
+        for command in _jobs.commands():
+            try:
+                yield from _check_command(command, simulate, timed)
+            except Exception as error:  # a broken device, or a missing library
+                yield _result((f"job {command}", "starts", "failed", describe(error)), simulate)
         for name in _jobs.loadable_ops():
             if name not in timed:
                 yield from _timings(partial(_run_cases, name), "its cases", timed)
 
 
-def _check_command(
-    command: str, simulate: bool, timed: set[str], found: list[Result | Timing]
-) -> None:
+def _check_command(command: str, simulate: bool, timed: set[str]) -> Iterator[Result | Timing]:
+    get_accelerator()
     with _jobs.samples(command, tiny=simulate) as jobs:
         for job in jobs:
             finding = attempt(f"job {command}", job.name, partial(_run_and_verify, job))
-            found.append(_result(finding, simulate))
-            found += _timings(job.run, f"{command} with {job.name}", timed)
+            yield _result(finding, simulate)
+            yield from _timings(job.run, f"{command} with {job.name}", timed)
 
 
 def _run_and_verify(job: _jobs.Job) -> None:
     _jobs.verify(job, job.run())
 
 
-def _result(finding: tuple[str, str, str, str], simulate: bool) -> Result:
+def _result(finding: Finding, simulate: bool) -> Result:
     subject, name, status, detail = finding
-    where = "simulated" if simulate else "hardware"
-    return Result(get_accelerator().name, subject, name, status, where, detail)  # type: ignore[arg-type]
+    command = subject.removeprefix("job ")
+    owner = next(p.name for p in registry().active for c in p.commands if c.name == command)
+    return Result(owner, subject, name, status, "simulated" if simulate else "hardware", detail)
 
 
 def _run_cases(name: str) -> None:
@@ -88,7 +86,7 @@ def _timings(run: Callable[[], object], work: str, timed: set[str]) -> list[Timi
         with _jobs.on_references(new):
             run()
             theirs = Profile(run)
-    except PLUGIN_FAULTS:
+    except Exception:
         return []
     both = [op for op in new if op in theirs.kernels]
     timed.update(both)

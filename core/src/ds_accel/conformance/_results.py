@@ -54,9 +54,14 @@ class Report:
             for result in self.results
             if result.status == "failed"
         ]
-        expected = [r for r in self.results if r.subject != "packaging" and r.detail != NO_SUCH_OP]
-        exercised = expected or self.results
-        if not any(result.status in ("passed", "failed") for result in exercised):
-            reasons = "; ".join(dict.fromkeys(result.detail for result in exercised))
+        if not self.ran_something():
+            reasons = "; ".join(dict.fromkeys(result.detail for result in self._expected()))
             found.append(f"nothing was run: {reasons or 'no plugin is installed'}")
         return found
+
+    def ran_something(self) -> bool:
+        return any(result.status in ("passed", "failed") for result in self._expected())
+
+    def _expected(self) -> list[Result]:
+        own = [r for r in self.results if r.subject != "packaging" and r.detail != NO_SUCH_OP]
+        return own or self.results

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -211,5 +213,7 @@ def attempt(subject: str, name: str, case: Callable[[], object]) -> Finding:
     except ContractError as error:
         return subject, name, "failed", str(error)
     except PLUGIN_FAULTS as error:
-        return subject, name, "failed", describe(error)
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{os.path.basename(last.filename)}:{last.lineno}"
+        return subject, name, "failed", f"{describe(error)} ({place})"
     return subject, name, "passed", ""

@@ -83,7 +83,7 @@ class FusedOptimizer(Clipping, Optimizer):
         _zero_grad(self, set_to_none)
 
     @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         """torch wraps `step` with this. Its profiler range alone is a tenth of a small step."""
         watched = Optimizer.profile_hook_step(func)
 

@@ -10,6 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ds_models.pretrained import Pretrained
+
 # A tenth of SmolLM2-135M's layers and vocabulary, so that its time is shared alike
 _LLAMA = {
     **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3, "vocab_size": 4928},
@@ -42,7 +44,8 @@ def samples(folder: Path, model: str | None, tiny: bool) -> Iterator[Sample]:
     """The user's model, or else random ones that between them call most ops."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if model:
-        yield Sample(model, model)
+        aside = " (whose layers call no ops, since it is of no family in `ds-accel models`)"
+        yield Sample(model + aside * (not Pretrained(model).family), model)
         return
     llama = _saved(folder / "llama", "llama", torch.bfloat16, _TINY if tiny else _LLAMA)
     yield Sample("a random Llama", llama)

@@ -36,7 +36,7 @@ def ds_ops() -> list[KernelOffer]:
             format=format,
             name="xpu-sycl",
             device_type="xpu",
-            probe=_probe_sycl,
+            probe=partial(_probe_sycl, op),
             accepts=_accepts,
             load=partial(_load, op, format),
         )
@@ -70,12 +70,15 @@ def _probe() -> Probe:
     return Probe.ready(f"{count} visible") if count else Probe.absent("torch finds no Intel GPU")
 
 
-def _probe_sycl() -> Probe:
+def _probe_sycl(op: str) -> Probe:
     device = _probe()
     if device.state != "ready":
         return device
     obstacle = _toolchain.obstacle()
-    return Probe.broken(obstacle) if obstacle else Probe.ready("SYCL")
+    if not obstacle:
+        return Probe.ready("SYCL")
+    # One warning is enough. With broken kernels, a model would be fused onto the slow references.
+    return Probe.broken(obstacle) if op == "adam" else Probe.absent(obstacle)
 
 
 def _accepts(request: Request) -> str | None:

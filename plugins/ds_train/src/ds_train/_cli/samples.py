@@ -7,6 +7,7 @@ import io
 import json
 import random
 import shutil
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ds_accel.conformance import Job, require
 from ds_models.samples import Sample, samples
 from ds_train._cli import finetune
 
+_INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _WORDS = ("one", "program", "trains", "and", "serves", "fast", "on", "any", "device")
 
 
@@ -53,7 +55,10 @@ class _Run:
             contextlib.redirect_stdout(io.StringIO()) as printed,
             contextlib.redirect_stderr(io.StringIO()),
         ):
-            finetune.main([*map(str, self._arguments), *more])
+            try:
+                finetune.main([*map(str, self._arguments), *more])
+            except SystemExit as stop:  # the loop catches signals, to save before it ends
+                raise (KeyboardInterrupt if stop.code in _INTERRUPTED else stop) from None
         report = json.loads(printed.getvalue())
         # The default follows the kernels, but a run on the references must use the same one.
         self._arguments += ["--optimizer", report["optimizer"]]
