@@ -125,6 +125,7 @@ def _varlen_cases(is_backward: bool) -> dict[str, Callable[..., None]]:
         "rows that differ, in an odd head size": case(
             (2, 9, 4, 2, 35), first_keys=_first_keys([9], [2, 1, 6])
         ),
+        "a long head": case((1, 19, 2, 1, 272), first_keys=_first_keys([17, 2])),
         "a window, with large scores": case(
             (1, 150, 1, 1, 64), size=12, first_keys=_first_keys([140, 10], window=7)
         ),
