@@ -71,3 +71,8 @@ def threads():
 def unpackaged(monkeypatch):
     """Leaves out the conformance checks that start a new process."""
     monkeypatch.setattr("ds_accel.conformance._packaging._run", lambda *arguments: None)
+
+
+def pytest_collection_modifyitems(items):
+    """The SYCL kernels take minutes to compile. Last, they would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.name != "test_sycl_kernels.py")
