@@ -28,6 +28,12 @@ class Profile:
         with _dispatch.wrapping(self._wrap):
             run()
 
+    @classmethod
+    def warm(cls, run: Callable[[], object]) -> Profile:
+        """Of a second run, since kernels may compile, and on some devices torch's operators do."""
+        run()
+        return cls(run)
+
     def _wrap(self, op: Op, name: str, kernel: Any) -> Any:
         timed = functools.partial(self._timed, op.selector.label, name)
         # An op with no operands has a class for a kernel, whose methods do the work.

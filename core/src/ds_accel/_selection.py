@@ -54,14 +54,14 @@ def offer_named(name: str) -> DeviceOffer:
 
 
 def choose(name: str | None) -> DeviceOffer:
-    offers = {offer.name: offer for _, offer in device_offers()}
     if name is not None:
-        probe = run_probe(offer_named(name).probe)
+        named = offer_named(name)
+        probe = run_probe(named.probe)
         if probe.state != "ready":
             raise DeviceError(f"device {name!r} is {probe.state}: {probe.reason}")
-        return offers[name]
+        return named
     absent = []
-    for offer in offers.values():
+    for _, offer in device_offers():
         probe = run_probe(offer.probe)
         if probe.state == "ready":
             return offer

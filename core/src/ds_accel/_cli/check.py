@@ -148,7 +148,7 @@ def _machine() -> str:
         accelerator = ds_accel.get_accelerator()
         memory = f"{accelerator.total_memory() / 2**30:.1f} GiB"
         facts["device"] = f"{accelerator.name}, {accelerator.device_description()}, {memory}"
-    except (ds_accel.DsAccelError, RuntimeError) as error:
+    except RuntimeError as error:
         facts["device"] = str(error)
     facts["threads"] = str(torch.get_num_threads())
     ours = (name for name in sorted(os.environ) if name.startswith(("DS_ACCEL_", "DS_CPU_")))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ds_accel._discovery import REFERENCE
@@ -25,18 +24,14 @@ def gather(command: str, model: str | None) -> dict[str, Any]:
     device = accelerator.device()
     with _jobs.samples(command, model) as jobs:
         job = next(iter(jobs))
-        real = _second_of(job.run)
+        real = Profile.warm(job.run)
         rows = [_row(op, real, _state(op, real.kernels[op])) for op in real.kernels]
         # A job may never call an op that has no kernel, and those are the ones to write.
-        missing = [
-            op.selector.label
-            for op in map(declared, _jobs.loadable_ops())
-            if op.selector.label not in real.kernels
-            and not any(op.has_kernel(device, *op.selector.dtypes_with(d)) for d in op.checked)
-        ]
+        uncalled = (op for op in _jobs.loadable_ops() if op not in real.kernels)
+        missing = [op for op in uncalled if not _jobs.served_dtypes(op, device)]
         if missing:
             with _jobs.on_references(missing):
-                forced = _second_of(job.run)
+                forced = Profile.warm(job.run)
             rows += [_row(op, forced, "unfused") for op in missing if op in forced.kernels]
     return {
         "job": f"{command} with {job.name}",
@@ -45,11 +40,6 @@ def gather(command: str, model: str | None) -> dict[str, Any]:
         "ops": sorted(rows, key=lambda row: -row["share"]),
         "outside_ops": 1 - sum(real.seconds.values()) / real.total if real.total else 1.0,
     }
-
-
-def _second_of(run: Callable[[], object]) -> Profile:
-    run()  # kernels may compile
-    return Profile(run)
 
 
 def _state(op: str, kernel: str) -> str:

@@ -62,30 +62,27 @@ def _run_and_verify(job: _jobs.Job) -> None:
 
 def _result(finding: Finding, simulate: bool) -> Result:
     subject, name, status, detail = finding
-    command = subject.removeprefix("job ")
-    owner = next(p.name for p in registry().active for c in p.commands if c.name == command)
+    owner, _ = _jobs.commands()[subject.removeprefix("job ")]
     return Result(owner, subject, name, status, "simulated" if simulate else "hardware", detail)
 
 
 def _run_cases(name: str) -> None:
-    op, device = declared(name), get_accelerator().device()
-    served = [d for d in op.checked if op.has_kernel(device, *op.selector.dtypes_with(d))]
+    device = get_accelerator().device()
+    served = _jobs.served_dtypes(name, device)
     torch.default_generator.manual_seed(0)
-    for case in cases_of(op).values() if served else ():
+    for case in cases_of(declared(name)).values() if served else ():
         case(device, torch.bfloat16 if torch.bfloat16 in served else served[0])
 
 
 def _timings(run: Callable[[], object], work: str, timed: set[str]) -> list[Timing]:
     """Whatever fails here has failed a check already."""
     try:
-        run()  # kernels may compile, and on some devices torch's operators do
-        ours = Profile(run)
+        ours = Profile.warm(run)
         new = [op for op, kernel in ours.kernels.items() if kernel != REFERENCE and op not in timed]
         if not new:
             return []
         with _jobs.on_references(new):
-            run()
-            theirs = Profile(run)
+            theirs = Profile.warm(run)
     except Exception:
         return []
     both = [op for op in new if op in theirs.kernels]

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ds_accel._discovery import REFERENCE, registry
 from ds_accel._dispatch import declared, pin
 from ds_accel._foreign import load
 from ds_accel.errors import ConfigurationError, FallbackWarning
+from ds_accel.offers import Loader
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,17 @@ class Job:
     verify: Callable[[Any], None]
 
 
-def commands() -> list[str]:
-    return [c.name for plugin in registry().active for c in plugin.commands if c.samples]
+def commands() -> dict[str, tuple[str, Loader]]:
+    """Those that have samples, each with its plugin's name."""
+    active = registry().active
+    return {c.name: (p.name, c.samples) for p in active for c in p.commands if c.samples}
 
 
 @contextlib.contextmanager
 def samples(command: str, model: str | None = None, tiny: bool = False) -> Iterator[Iterable[Job]]:
     """They are made one by one, and print nothing."""
-    found = {c.name: c.samples for plugin in registry().active for c in plugin.commands}
-    if not (loader := found.get(command)):
-        offered = ", ".join(commands()) or "none, without ds-accel-train or ds-accel-infer"
+    if command not in (found := commands()):
+        offered = ", ".join(found) or "none, without ds-accel-train or ds-accel-infer"
         raise ConfigurationError(f"{command!r} has no sample job; these have: {offered}")
     with (
         tempfile.TemporaryDirectory(prefix="ds-accel-") as folder,
@@ -47,7 +51,7 @@ def samples(command: str, model: str | None = None, tiny: bool = False) -> Itera
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", FallbackWarning)  # the results say so
-        yield load(loader)(Path(folder), model, tiny)
+        yield load(found[command][1])(Path(folder), model, tiny)
 
 
 def verify(job: Job, result: Any) -> None:
@@ -60,6 +64,12 @@ def loadable_ops() -> Iterator[str]:
         with contextlib.suppress(ConfigurationError):  # its own plugin's check says so
             declared(name)
             yield name
+
+
+def served_dtypes(name: str, device: torch.device) -> list[torch.dtype]:
+    """Those of an op's checked dtypes for which the device has a kernel."""
+    op = declared(name)
+    return [each for each in op.checked if op.has_kernel(device, *op.selector.dtypes_with(each))]
 
 
 @contextlib.contextmanager

@@ -149,5 +149,5 @@ class Kernel:
         self.bind(*operands)()
 
 
-def scratch(given: Given, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=given["device"])
+def scratch(given: Given, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device=given["device"])

@@ -17,10 +17,8 @@ _DELTA = {"COLUMNS": 4, "CHUNK": 32}
 
 
 def rms_norm_backward(a: Given) -> None:
-    shares, is_trained = (
-        min(_NORM_SHARES, cdiv(a["rows"], _NORM_ROWS)),
-        a["grad_weight"] is not None,
-    )
+    shares = min(_NORM_SHARES, cdiv(a["rows"], _NORM_ROWS))
+    is_trained = a["grad_weight"] is not None
     partials = a["weight"].new_zeros(shares, a["hidden_size"]) if is_trained else None
     launch("rms_norm_backward", a, shares=shares, partials=partials)
     if partials is not None:

@@ -55,7 +55,7 @@ def gated_experts(a: Given) -> None:
     )
     a = a | {"pairs": pairs, "halves": halves, "activated": activated, "results": results}
     # Sorting reads `chosen` on the host, which a captured graph could not repeat.
-    if pairs <= _PAIRS_PER_EXPERT * a["experts"] or _is_capturing():
+    if pairs <= _PAIRS_PER_EXPERT * a["experts"] or torch.xpu.is_current_stream_capturing():
         _multiply_few(x, gate_up, halves, chosen)
         launch("activate_halves", a)
         _multiply_few(activated, down, results, chosen)
@@ -68,10 +68,6 @@ def gated_experts(a: Given) -> None:
         _multiply_sorted(activated, down, in_order := torch.empty_like(results), bounds)
         results[order] = in_order
     launch("add_shares", a)
-
-
-def _is_capturing() -> bool:
-    return bool(torch.xpu.is_current_stream_capturing())
 
 
 def _multiply_sorted(x: Tensor, matrices: Matrix, out: Tensor, bounds: list[int]) -> None:
