@@ -59,8 +59,7 @@ static void place_rows(const void *args, int64_t row, int64_t end) {
         if (a.slots[row] < 0 || a.slots[row] >= a.blocks * a.block_size)
             fill_with_nan((char *)a.out + row * size * ds_element_size(a.dtype), a.dtype, size);
         else
-#pragma GCC unroll 1
-            for (int part = QUERY; part <= VALUE; part++)
+            UNROLLED for (int part = QUERY; part <= VALUE; part++)
                 FOR_DTYPE(a.dtype, D, place_heads(&a, D, part, row))
 }
 
