@@ -1,3 +1,4 @@
+import ctypes
 import platform
 import sys
 
@@ -7,6 +8,7 @@ import torch
 import ds_accel
 from ds_accel import ConfigurationError, DeviceError, ops
 from ds_cpu import _library
+from ds_cpu_plugin import VARIANTS
 from support.processes import ROOT, require_programs, run, run_python
 
 
@@ -69,6 +71,14 @@ def test_usable_and_native_dtypes_are_different_answers():
         print(torch.bfloat16 in cpu.supported_dtypes(), torch.bfloat16 in cpu.native_dtypes())
     """
     assert run_python(source, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "True False\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 asks the compiler's runtime")
+def test_a_library_that_zig_builds_finds_the_same_variants(tmp_path):
+    source, library = ROOT / "plugins/ds_cpu/csrc/dispatch.c", tmp_path / "zig.so"
+    run([sys.executable, "-m", "ziglang", "cc", "-O2", "-shared", "-fPIC", source, "-o", library])
+    can_run = ctypes.CDLL(str(library)).ds_can_run
+    assert [name for name in VARIANTS if can_run(name.encode())] == _library.runnable_variants()
 
 
 @pytest.mark.soak
